@@ -1,0 +1,37 @@
+"""Sizes and tables as people read them. Whatever goes into a table stays text."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+
+def size_text(nbytes: float) -> str:
+    """271_000_000 is "271 MB": decimal units, as file managers and data sheets use."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= 0.9995 * scale:
+            return f"{nbytes / scale:.3g} {unit}"
+    return f"{nbytes:.0f} bytes"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters and stray bytes, which could otherwise steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def html_table(title: str, rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:
+    def line(tag: str, cells: Sequence[object]) -> str:
+        style = "text-align:left;white-space:pre-wrap"
+        texts = ("\n".join(map(printable, str(cell).split("\n"))) for cell in cells)
+        return "<tr>" + "".join(f'<{tag} style="{style}">{escape(text)}</{tag}>' for text in texts) + "</tr>"
+
+    # The two classes keep MathJax (versions 2 and 3) from reading $...$ as a formula.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore" style="max-height:28em;overflow:auto">'
+        f'<b>{escape(printable(title))}</b><table style="margin-left:0">'
+        f"{line('th', header) if header else ''}{''.join(line('td', row) for row in rows)}</table></div>"
+    )
+
+
+def text_table(rows: Iterable[Sequence[object]]) -> str:
+    lines = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,0 +1,1 @@
+"""Bytes on disk: the GGUF reader and the block formats."""

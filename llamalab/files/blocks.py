@@ -1,0 +1,103 @@
+"""The block formats, decoded in NumPy.
+
+A quantised row is cut into blocks of 32 or 256 weights. Each block stores small integers, and the
+scales that turn them back into weights. A decoder takes the blocks as bytes, (blocks, bytes in a
+block), and returns float32 (blocks, weights in a block).
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+
+
+def _half(blocks: Bytes, at: int) -> Array:
+    return blocks[:, at : at + 2].view("<f2").astype(np.float32)  # (blocks, 1)
+
+
+def _unpack(packed: Bytes, bits: int, run: int) -> np.ndarray:
+    """Split bytes into fields of `bits`: the lowest field of `run` bytes, then their next field, ..."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    runs = packed.reshape(len(packed), -1, 1, run)
+    return ((runs >> shifts) & np.uint8(2**bits - 1)).reshape(len(packed), -1)
+
+
+def _five_bits(packed: Bytes) -> Bytes:
+    """Four bytes with the top bit of each of 32 weights, then 16 bytes with the low four bits."""
+    return _unpack(packed[:, 4:], 4, 16) | (_unpack(packed[:, :4], 1, 1) << 4)
+
+
+def f32(blocks: Bytes) -> Array:
+    return blocks.view("<f4")
+
+
+def f16(blocks: Bytes) -> Array:
+    return blocks.view("<f2").astype(np.float32)
+
+
+def bf16(blocks: Bytes) -> Array:
+    """The top half of a float32."""
+    return np.left_shift(blocks.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+
+
+def q8_0(blocks: Bytes) -> Array:
+    """A scale, then 32 signed bytes."""
+    return _half(blocks, 0) * blocks[:, 2:].view(np.int8)
+
+
+def q4_0(blocks: Bytes) -> Array:
+    """A scale, then 32 four-bit numbers that count from -8."""
+    return _half(blocks, 0) * (_unpack(blocks[:, 2:], 4, 16).view(np.int8) - 8)
+
+
+def q4_1(blocks: Bytes) -> Array:
+    """A scale and a minimum, then 32 four-bit numbers."""
+    return _half(blocks, 0) * _unpack(blocks[:, 4:], 4, 16) + _half(blocks, 2)
+
+
+def q5_0(blocks: Bytes) -> Array:
+    """A scale, then 32 five-bit numbers that count from -16."""
+    return _half(blocks, 0) * (_five_bits(blocks[:, 2:]).view(np.int8) - 16)
+
+
+def q5_1(blocks: Bytes) -> Array:
+    """A scale and a minimum, then 32 five-bit numbers."""
+    return _half(blocks, 0) * _five_bits(blocks[:, 4:]) + _half(blocks, 2)
+
+
+def _scale_eight_groups(blocks: Bytes, numbers: Bytes) -> Array:
+    """Q4_K and Q5_K quantise the scales too: eight 6-bit scales and eight 6-bit minimums, in 12 bytes."""
+    first, second, third = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+    # Groups 0 to 3 have six bits of a byte. Groups 4 to 7 have a nibble and the two bits left over.
+    scales = np.hstack([first & 63, (third & 15) | (first >> 6 << 4)]) * _half(blocks, 0)  # (blocks, 8)
+    minimums = np.hstack([second & 63, (third >> 4) | (second >> 6 << 4)]) * _half(blocks, 2)
+    return (scales[..., None] * numbers.reshape(-1, 8, 32) - minimums[..., None]).reshape(-1, 256)
+
+
+def q4_k(blocks: Bytes) -> Array:
+    """Scales for eight groups, then 256 four-bit numbers."""
+    return _scale_eight_groups(blocks, _unpack(blocks[:, 16:], 4, 32))
+
+
+def q5_k(blocks: Bytes) -> Array:
+    """Scales for eight groups, the top bits of 256 five-bit numbers, then their low four bits."""
+    numbers = _unpack(blocks[:, 48:], 4, 32) | (_unpack(blocks[:, 16:48], 1, 32) << 4)
+    return _scale_eight_groups(blocks, numbers)
+
+
+def q6_k(blocks: Bytes) -> Array:
+    """The low four and top two bits of 256 numbers that count from -32, 16 group scales, one scale."""
+    numbers = _unpack(blocks[:, :128], 4, 64) | (_unpack(blocks[:, 128:192], 2, 32) << 4)
+    scales = _half(blocks, 208) * blocks[:, 192:208].view(np.int8)  # (blocks, 16)
+    return (scales[..., None] * (numbers.view(np.int8) - 32).reshape(-1, 16, 16)).reshape(-1, 256)
+
+
+# The native formats: those that a model computes from as they lie in the file.
+DECODERS: dict[str, Callable[[Bytes], Array]] = {
+    "F32": f32, "F16": f16, "BF16": bf16,
+    "Q8_0": q8_0, "Q4_0": q4_0, "Q4_1": q4_1, "Q5_0": q5_0, "Q5_1": q5_1,
+    "Q4_K": q4_k, "Q5_K": q5_k, "Q6_K": q6_k,
+}  # fmt: skip

@@ -1,0 +1,274 @@
+"""Rotary position embedding (RoPE): frequencies, scaling schemes, and the cos and sin tables.
+
+RoPE takes the values of a query or a key two at a time, as points in a plane, and turns pair `i` by
+`position * frequency[i]` radians. The dot product of a query and a key then depends on how far
+apart they are, and not on where they are.
+
+A scaling scheme lets a model read past the length it was trained on, by slowing some pairs down.
+Every scheme comes to the same two things: a divisor for each pair's frequency, and one magnitude
+that multiplies both tables.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamalab._display import html_table
+from llamalab._errors import LlamalabError, brief, number, whole_number
+from llamalab._memory import require_memory
+
+__all__ = [
+    "NTK", "Divisors", "DynamicNTK", "Linear", "Llama3", "LongRoPE", "NoScaling", "Scaling", "Settings",
+    "YaRN", "frequencies", "precompute",
+]  # fmt: skip
+
+_Doubles = NDArray[np.float64]
+_Tables = tuple[NDArray[np.float32], NDArray[np.float32]]
+_MAX_HEAD_SIZE = 2**16
+
+
+def frequencies(head_size: int, theta: float, scaling: "Scaling | None" = None) -> _Doubles:
+    """The radians by which each pair turns from one position to the next: (head_size // 2,)."""
+    if whole_number("The head size", head_size, 1) % 2:
+        raise LlamalabError(f"The head size must be even, since RoPE turns pairs, but {head_size} is odd.")
+    if head_size > _MAX_HEAD_SIZE:
+        raise LlamalabError(f"The head size must be at most {_MAX_HEAD_SIZE:,}, not {head_size:,}.")
+    unscaled = number("theta", theta, above=0) ** (-np.arange(0, head_size, 2) / head_size)
+    if scaling is None:
+        return unscaled
+    if not isinstance(scaling, Scaling):
+        raise LlamalabError(f"The scaling must be a scheme such as rope.Linear(4), not {brief(scaling)}.")
+    return unscaled / scaling.divisors(head_size, theta)
+
+
+def precompute(context: int, head_size: int, theta: float, scaling: "Scaling | None" = None) -> _Tables:
+    """The cos and sin of every pair's angle at every position: each (context, head_size // 2)."""
+    pairs = len(frequencies(head_size, theta, scaling))
+    nbytes = 24 * whole_number("context", context, 1) * pairs  # the tables, and float64 on the way
+    require_memory(nbytes, f"A RoPE table for {context:,} positions", "Ask for a smaller context.")
+    return _table_rows(np.arange(context), head_size, theta, scaling)
+
+
+def _table_rows(positions: np.ndarray, head_size: int, theta: float, scaling: "Scaling | None") -> _Tables:
+    # The angles need float64. At position 100,000 a float32 angle moves in steps of 0.008 radians.
+    angles = np.outer(positions, frequencies(head_size, theta, scaling))  # (positions, pairs)
+    magnitude = scaling.magnitude if scaling else 1.0
+    return (magnitude * np.cos(angles)).astype(np.float32), (magnitude * np.sin(angles)).astype(np.float32)
+
+
+class Scaling:
+    """The base of the schemes. Subclass it, and give `divisors`, to try a scheme of your own."""
+
+    magnitude: float = 1.0
+
+    def divisors(self, head_size: int, theta: float) -> _Doubles:
+        """What each pair's frequency is divided by: (head_size // 2,)."""
+        raise NotImplementedError
+
+    def for_context(self, context: int) -> "Scaling":
+        """The scheme as it applies to a cache of this size. One cache never mixes two settings."""
+        return self
+
+
+@dataclass(frozen=True)
+class NoScaling(Scaling):
+    """The frequencies as they are."""
+
+    def divisors(self, head_size: int, theta: float) -> _Doubles:
+        return np.ones(head_size // 2)
+
+
+@dataclass(frozen=True)
+class _Stretch(Scaling):
+    """A scheme that makes the context `factor` times as long."""
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        number("factor", self.factor, above=0)
+        whole_number("original_context", getattr(self, "original_context", 1), 1)
+
+
+@dataclass(frozen=True)
+class Linear(_Stretch):
+    """Slow every pair by `factor`, which is the same as dividing the positions by it."""
+
+    def divisors(self, head_size: int, theta: float) -> _Doubles:
+        return np.full(head_size // 2, float(self.factor))
+
+
+@dataclass(frozen=True)
+class NTK(_Stretch):
+    """Raise theta, so that the fastest pair keeps its speed and the slowest is slowed by `factor`."""
+
+    def divisors(self, head_size: int, theta: float) -> _Doubles:
+        return float(self.factor) ** np.linspace(0, 1, head_size // 2)
+
+
+@dataclass(frozen=True)
+class DynamicNTK(_Stretch):
+    """NTK with a factor that grows as `context` passes `original_context`."""
+
+    original_context: int
+    context: int = 0
+
+    def divisors(self, head_size: int, theta: float) -> _Doubles:
+        overshoot = max(self.context / self.original_context - 1, 0)
+        return NTK(1 + self.factor * overshoot).divisors(head_size, theta)
+
+    def for_context(self, context: int) -> Scaling:
+        return replace(self, context=context)
+
+
+@dataclass(frozen=True)
+class Llama3(_Stretch):
+    """Llama 3.1's three bands, by the number of turns that a pair makes in `original_context`.
+
+    Above `high_freq_factor` turns it is left alone, below `low_freq_factor` it is slowed by `factor`,
+    and in between the two are blended.
+    """
+
+    low_freq_factor: float
+    high_freq_factor: float
+    original_context: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        low = number("low_freq_factor", self.low_freq_factor, above=0)
+        number("high_freq_factor", self.high_freq_factor, least=low)
+
+    def divisors(self, head_size: int, theta: float) -> _Doubles:
+        turns = self.original_context * frequencies(head_size, theta) / (2 * math.pi)
+        band = max(self.high_freq_factor - self.low_freq_factor, 1e-12)  # Llama 4 has no middle band
+        return _blend(np.clip((self.high_freq_factor - turns) / band, 0, 1), self.factor)
+
+
+@dataclass(frozen=True)
+class YaRN(_Stretch):
+    """Leave the fast pairs, slow the slow ones by `factor`, ramp in between, and sharpen attention.
+
+    The ramp runs from the pair that makes `beta_fast` turns in `original_context` to the one that makes
+    `beta_slow`. `truncate` widens it to whole pairs. `attention_factor` replaces the usual magnitude.
+    """
+
+    original_context: int
+    _: KW_ONLY
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float | None = None
+    truncate: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("beta_fast", self.beta_fast, least=number("beta_slow", self.beta_slow, above=0))
+        number("attention_factor", self.magnitude, above=0)
+
+    @property
+    def magnitude(self) -> float:  # type: ignore[override]
+        usual = 1 + 0.1 * math.log(max(self.factor, 1))
+        return usual if self.attention_factor is None else self.attention_factor
+
+    def divisors(self, head_size: int, theta: float) -> _Doubles:
+        number("theta for YaRN", theta, above=1)
+        first, last = (
+            head_size / 2 * math.log(self.original_context / (2 * math.pi * turns), theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        # head_size - 1 lies past the last pair. Models were trained with that bound, so it stays.
+        first, last = max(first, 0), min(last, head_size - 1)
+        ramp = (np.arange(head_size // 2) - first) / max(last - first, 0.001)
+        return _blend(np.clip(ramp, 0, 1), self.factor)
+
+
+@dataclass(frozen=True, repr=False)
+class Divisors(Scaling):
+    """One divisor for each pair, as a GGUF file keeps them in `rope_freqs.weight`."""
+
+    values: Sequence[float]
+    magnitude: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", _positive_numbers("A RoPE divisor", self.values))
+        number("magnitude", self.magnitude, above=0)
+
+    def divisors(self, head_size: int, theta: float) -> _Doubles:
+        if len(self.values) != head_size // 2:
+            raise LlamalabError(
+                f"The RoPE scaling has {len(self.values)} divisors, but there are {head_size // 2} pairs."
+            )
+        return np.array(self.values)
+
+    def __repr__(self) -> str:
+        span = f"{len(self.values)} values from {min(self.values):g} to {max(self.values):g}"
+        return f"Divisors({span}, magnitude={self.magnitude:g})"
+
+
+@dataclass(frozen=True, repr=False)
+class LongRoPE(Scaling):
+    """Two sets of divisors, found by search. A context past `original_context` uses the long set."""
+
+    short_factors: Sequence[float]
+    long_factors: Sequence[float]
+    original_context: int
+    magnitude: float = 1.0
+    use_long: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("short_factors", "long_factors"):
+            object.__setattr__(self, name, _positive_numbers(f"Each of {name}", getattr(self, name)))
+        if len(self.short_factors) != len(self.long_factors):
+            raise LlamalabError("LongRoPE needs as many short factors as long ones: one for each pair.")
+        whole_number("original_context", self.original_context, 1)
+        number("magnitude", self.magnitude, above=0)
+
+    def divisors(self, head_size: int, theta: float) -> _Doubles:
+        return Divisors(self.long_factors if self.use_long else self.short_factors).divisors(head_size, theta)
+
+    def for_context(self, context: int) -> Scaling:
+        return replace(self, use_long=context > self.original_context)
+
+    def __repr__(self) -> str:
+        chosen = f"using the {len(self.long_factors)} {'long' if self.use_long else 'short'} factors"
+        return f"LongRoPE({chosen}, original_context={self.original_context}, magnitude={self.magnitude:g})"
+
+
+def _blend(share: _Doubles, factor: float) -> _Doubles:
+    """The divisor that gives `share` of the slowed frequency and the rest of the original one."""
+    return 1 / (1 - share + share / factor)
+
+
+def _positive_numbers(name: str, values: Sequence[float]) -> tuple[float, ...]:
+    if not isinstance(values, Sequence | np.ndarray) or len(values) == 0:
+        raise LlamalabError(f"Expected a list with one number for each RoPE pair, not {brief(values)}.")
+    return tuple(number(name, value, above=0) for value in values)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One model's RoPE. Only the first `rotated_size` values of each head are turned."""
+
+    head_size: int
+    rotated_size: int
+    theta: float
+    scaling: Scaling
+    trained_context: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.rotated_size > self.head_size:
+            raise LlamalabError(f"RoPE cannot turn {self.rotated_size} values in a head of {self.head_size}.")
+        frequencies(self.rotated_size, self.theta, self.scaling)
+
+    def frequencies(self, context: int | None = None) -> _Doubles:
+        """(rotated_size // 2,). `context` matters to LongRoPE and dynamic NTK alone."""
+        scaling = self.scaling
+        if context is not None:
+            scaling = scaling.for_context(whole_number("context", context, 1))
+        return frequencies(self.rotated_size, self.theta, scaling)
+
+    def _repr_html_(self) -> str:
+        return html_table("RoPE", vars(self).items())
