@@ -1,0 +1,68 @@
+"""Byte-level BPE, as in GPT-2, Llama 3, Qwen and SmolLM2."""
+
+from typing import ClassVar
+
+from llamalab._errors import LlamalabError, brief, warn
+from llamalab.text.merging import merge
+from llamalab.text.splitting import SPLITTERS
+from llamalab.text.vocabulary import Vocabulary
+
+# Tokens are runs of bytes, spelt with one visible character for each byte. A byte that is visible in
+# Latin-1 stands for itself, and the others take the characters from 256 on: a space is "Ġ".
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(256) if byte not in _VISIBLE]
+LETTER_OF_BYTE = {byte: chr(byte) for byte in _VISIBLE} | {b: chr(256 + n) for n, b in enumerate(_OTHERS)}
+BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in LETTER_OF_BYTE.items()}
+
+
+class BytePairs:
+    """Cut the text into words, then join each word's bytes in the order of the file's list of merges."""
+
+    default_ids: ClassVar[dict[str, int]] = {}
+    space_prefix = False
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        keys = vocabulary.keys
+        name = keys.text("pre", "default")
+        if name == "default":
+            warn(
+                f"{keys.file} does not name its pre-tokenizer, so GPT-2's is used. Its token ids may differ "
+                "from those that the model was trained on. A newer copy of the file should have it."
+            )
+            name = "gpt-2"
+        if name not in SPLITTERS:
+            raise LlamalabError(
+                f"{keys.file} uses the pre-tokenizer {brief(name)}, which is not supported. "
+                f"These are: {', '.join(SPLITTERS)}."
+            )
+        self.vocabulary, self.splitter = vocabulary, SPLITTERS[name]
+        self.add_bos = self.splitter.add_bos
+        self.merges: list[str] = keys.items("merges", str)  # each is "left right"
+        self.ranks = dict(zip(reversed(self.merges), range(len(self.merges) - 1, -1, -1), strict=True))
+
+    def words(self, text: str) -> list[str]:
+        return self.splitter.split(text)
+
+    def rank(self, left: str, right: str) -> int | None:
+        return self.ranks.get(f"{left} {right}")
+
+    def encode_word(self, word: str, lacking: set[int]) -> list[int]:
+        """The ids of one word. Bytes that have no token are added to `lacking`."""
+        ids, special = self.vocabulary.ids, self.vocabulary.special
+        letters = word.encode("utf-8", "surrogateescape").decode("latin-1").translate(LETTER_OF_BYTE)
+        if self.splitter.whole_words and letters in ids and letters not in special:
+            return [ids[letters]]
+        result = []
+        for symbol in merge(letters, self.rank):
+            for part in [symbol] if symbol in ids and symbol not in special else symbol:
+                if part in ids:
+                    result.append(ids[part])
+                else:
+                    lacking.update(BYTE_OF_LETTER[part])
+        return result
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return b"".join(
+            BYTE_OF_LETTER.get(letter) or letter.encode("utf-8", "surrogateescape")
+            for letter in self.vocabulary.spellings[token_id]
+        )

@@ -1,0 +1,60 @@
+"""SentencePiece-style BPE with byte fallback, as in Llama 2, Mistral 7B and Phi-3."""
+
+from typing import ClassVar
+
+import regex
+from gguf import TokenType
+
+from llamalab.text.merging import merge
+from llamalab.text.vocabulary import SPECIAL_TYPES, Vocabulary
+
+SPACE = "▁"
+
+
+class ScoredPieces:
+    """There is no list of merges: neighbours are joined if that spells a token, best score first."""
+
+    default_ids: ClassVar[dict[str, int]] = {"unknown": 0, "bos": 1, "eos": 2}
+    add_bos = True
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.space_prefix = vocabulary.keys.flag("add_space_prefix", True)
+        scores = vocabulary.per_token("scores", 0.0, float, int)
+        self.ranks = {
+            spelling: -score
+            for spelling, score, kind in zip(vocabulary.spellings, scores, vocabulary.types, strict=True)
+            if kind not in SPECIAL_TYPES and kind != TokenType.BYTE
+        }
+        self.byte_ids = {b: i for b in range(256) if (i := vocabulary.ids.get(f"<0x{b:02X}>")) is not None}
+        self.byte_of_id = {i: bytes([byte]) for byte, i in self.byte_ids.items()}
+        # This scheme merges a whole text at once. Cutting before a space gives the same tokens faster,
+        # as long as no token has that space after that character.
+        joined = {char for spelling in self.ranks for char in regex.findall(f"(?s).(?={SPACE})", spelling)}
+        self.word_start = regex.compile(f"(?<![{regex.escape(SPACE + ''.join(joined))}])(?={SPACE})")
+
+    def words(self, text: str) -> list[str]:
+        return self.word_start.split((" " * self.space_prefix + text).replace(" ", SPACE))
+
+    def rank(self, left: str, right: str) -> float | None:
+        return self.ranks.get(left + right)
+
+    def encode_word(self, word: str, lacking: set[int]) -> list[int]:
+        """The ids of one word. Bytes that have no token are added to `lacking`."""
+        result = []
+        for symbol in merge(word, self.rank):
+            if symbol in self.ranks:
+                result.append(self.vocabulary.ids[symbol])
+                continue
+            for byte in symbol.encode("utf-8", "surrogateescape"):  # a rare character is spelt out in bytes
+                if byte in self.byte_ids:
+                    result.append(self.byte_ids[byte])
+                else:
+                    lacking.add(byte)
+        return result
+
+    def token_bytes(self, token_id: int) -> bytes:
+        spelling = self.vocabulary.spellings[token_id]
+        return self.byte_of_id.get(token_id) or spelling.replace(SPACE, " ").encode(
+            "utf-8", "surrogateescape"
+        )

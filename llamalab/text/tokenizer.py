@@ -1,0 +1,191 @@
+"""The tokenizer: special tokens, encoding, decoding and chat, over either merging scheme."""
+
+import codecs
+import os
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+import regex
+from gguf import TokenType
+
+from llamalab._errors import LlamalabError, brief, warn
+from llamalab.files.metadata import Metadata
+from llamalab.files.reader import open_gguf
+from llamalab.text.bpe import BytePairs
+from llamalab.text.chat import Disguise, Messages, any_of, checked_messages
+from llamalab.text.sentencepiece import ScoredPieces
+from llamalab.text.vocabulary import SPECIAL_TYPES, Vocabulary
+
+SCHEMES: dict[str, type[BytePairs | ScoredPieces]] = {"gpt2": BytePairs, "llama": ScoredPieces}
+KEEP_SPACE_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
+NOT_TEXT = regex.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
+
+
+def load_tokenizer(path: str | os.PathLike[str]) -> "Tokenizer":
+    """The tokenizer of a GGUF file, which need not hold any weights."""
+    file = open_gguf(path)
+    return Tokenizer(Metadata(file.metadata, file.path.name))
+
+
+class Tokenizer:
+    """Turns text into token ids and back. `len(tokenizer)` is the size of the vocabulary."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        keys, self._file = metadata.under("tokenizer.ggml"), metadata.file
+        if "model" not in keys:
+            raise LlamalabError(f"{self._file} holds no tokenizer.")
+        if (name := keys.text("model")) not in SCHEMES:
+            raise LlamalabError(
+                f"{self._file} uses the tokenizer {brief(name)}, which is not supported. "
+                "These are: gpt2 (byte-level BPE) and llama (SentencePiece style)."
+            )
+        self._vocabulary = vocabulary = Vocabulary(keys, SCHEMES[name].default_ids)
+        self._scheme = SCHEMES[name](vocabulary)
+        self.bos_id, self.eos_id = vocabulary.named("bos"), vocabulary.named("eos")
+        self.stop_ids = vocabulary.stop_ids
+        self.chat_template: str | None = metadata.text("tokenizer.chat_template", None)
+        self._add_bos = keys.flag("add_bos_token", self._scheme.add_bos) and self.bos_id is not None
+        self._add_eos = keys.flag("add_eos_token", False)
+        self._special_patterns = {True: any_of(vocabulary.special), False: any_of(vocabulary.in_any_text)}
+        # Phi-3's special tokens swallow the white space after them. No key says so: only the name tells.
+        self._is_phi3 = bool(regex.search("(?i)phi-?3", str(metadata.get("general.name", ""))))
+
+    def __len__(self) -> int:
+        return len(self._vocabulary.spellings)
+
+    def __repr__(self) -> str:
+        scheme = "byte-level BPE" if isinstance(self._scheme, BytePairs) else "SentencePiece style"
+        return f"<Tokenizer {scheme}, {len(self):,} tokens>"
+
+    def encode(self, text: str, bos: bool | None = None, special: bool = False) -> list[int]:
+        """Token ids. `bos=None` adds the start and end tokens that the file asks for.
+
+        With `special=True`, text such as "<|im_end|>" becomes the control token that it spells.
+        """
+        if not isinstance(text, str):
+            raise LlamalabError(f"The text to encode must be a str, not {type(text).__name__}.")
+        ids = self._encode(text, bool(special))
+        if bos is None and self._add_eos and self.eos_id is not None:
+            ids.append(self.eos_id)
+        if not (self._add_bos if bos is None else bos):
+            return ids
+        if self.bos_id is None:
+            raise LlamalabError(f"{self._file} names no BOS token, so bos=True has none to add.")
+        return [self.bos_id, *ids]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, with special tokens spelt out. Broken characters become U+FFFD."""
+        decoder = StreamDecoder(self)
+        return "".join(map(decoder.push, checked_ids(ids, len(self)).tolist())) + decoder.finish()
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The bytes of one token. They may be only part of a character."""
+        return self._bytes(int(checked_ids([token_id], len(self))[0]))
+
+    def render_chat(self, messages: Messages, *, now: datetime | None = None, **variables: Any) -> str:
+        """The conversation as the model reads it, ending where its reply begins.
+
+        `now` is the date for templates that print one. Other keywords go to the template, such as
+        `add_generation_prompt=False`, or Qwen3's `enable_thinking=False`.
+        """
+        from llamalab.text.template import render  # Jinja is slow to import, and plain text does without
+
+        if not self.chat_template:
+            raise LlamalabError(
+                f"{self._file} has no chat template, so it cannot take messages. Give it plain text."
+            )
+        ends = {"bos_token": self.bos_id, "eos_token": self.eos_id}
+        defaults = {key: "" if i is None else self._vocabulary.spellings[i] for key, i in ends.items()}
+        given = {
+            **defaults,
+            "add_generation_prompt": True,
+            **variables,
+            "messages": checked_messages(messages),
+        }
+        return render(self.chat_template, self._file, given, now)
+
+    def encode_chat(self, messages: Messages, *, now: datetime | None = None, **variables: Any) -> list[int]:
+        """The ids of `render_chat`. The template's markers are special; the messages' text never is."""
+        markers = self._vocabulary.special.keys() - self._vocabulary.in_any_text
+        disguise = Disguise(markers, seen=f"{self.chat_template}{messages}{variables}")
+        hidden = disguise.hide(checked_messages(messages))
+        ids = self._encode(self.render_chat(hidden, now=now, **disguise.hide(variables)), True, disguise)
+        if self._add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            return [self.bos_id, *ids]  # some templates write BOS, and some leave it to the tokenizer
+        return ids
+
+    def _encode(self, text: str, special: bool, disguise: Disguise | None = None) -> list[int]:
+        if broken := NOT_TEXT.search(text):
+            raise LlamalabError(f"The text has half a character, {broken[0]!r}, at index {broken.start()}.")
+        ids: list[int] = []
+        known: dict[str, list[int]] = {}  # most words have been seen before
+        lacking: set[int] = set()
+        pieces = self._special_patterns[special].split(text)  # text, special token, text, ..., text
+        for marker, piece in zip(["", *pieces[1::2]], pieces[::2], strict=True):
+            if marker:
+                ids.append(self._vocabulary.special[marker])
+                if self._is_phi3 and marker not in KEEP_SPACE_IN_PHI3:
+                    piece = piece.lstrip(" \t\n\r\v\f")
+            for word in self._scheme.words(disguise.reveal(piece) if disguise else piece) if piece else ():
+                if word not in known:
+                    known[word] = self._scheme.encode_word(word, lacking)
+                ids += known[word]
+        if lacking:
+            names = ", ".join(f"0x{byte:02x}" for byte in sorted(lacking))
+            warn(f"The vocabulary of {self._file} has no token for the byte {names}, which was left out.")
+        return ids
+
+    def _is_special(self, token_id: int) -> bool:
+        return self._vocabulary.types[token_id] in SPECIAL_TYPES
+
+    def _bytes(self, token_id: int) -> bytes:
+        if token_id >= len(self) or self._vocabulary.types[token_id] == TokenType.UNUSED:
+            return b""  # padding, which rounds the embedding table up to a handy size
+        if self._is_special(token_id):
+            return self._vocabulary.spellings[token_id].encode("utf-8", "surrogateescape")
+        return self._scheme.token_bytes(token_id)
+
+
+class StreamDecoder:
+    """Decodes one token at a time. A token may end inside a character, whose bytes wait for the rest."""
+
+    def __init__(self, tokenizer: Tokenizer, after: int | None = None) -> None:
+        """`after` is the token that came before the first one to be pushed."""
+        self.tokenizer = tokenizer
+        self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self.at_start = after is None or (after < len(tokenizer) and tokenizer._is_special(after))
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self.utf8.getstate()[0])
+
+    def push(self, token_id: int) -> str:
+        tokenizer = self.tokenizer
+        data = tokenizer._bytes(token_id)
+        if self.at_start and tokenizer._scheme.space_prefix:
+            data = data.removeprefix(b" ")  # the space that encoding put before each run of text
+        self.at_start = token_id < len(tokenizer) and tokenizer._is_special(token_id)
+        return self.utf8.decode(data)
+
+    def finish(self) -> str:
+        return self.utf8.decode(b"", final=True)
+
+
+def checked_integers(values: Any, what: str) -> np.ndarray:
+    try:
+        array = np.asarray(values if isinstance(values, np.ndarray | str) else list(values))
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise LlamalabError(f"{what} must be a flat list of whole numbers, not {brief(values)}.")
+    return array.astype(np.int64)
+
+
+def checked_ids(ids: Any, vocabulary_size: int) -> np.ndarray:
+    array = checked_integers(ids, "Token ids")
+    outside = array[(array < 0) | (array >= vocabulary_size)]
+    if outside.size:
+        raise LlamalabError(f"Token id {outside[0]} is outside the vocabulary, 0 to {vocabulary_size - 1}.")
+    return array
