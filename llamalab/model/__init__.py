@@ -1,0 +1,1 @@
+"""A model: its config and weights, the forward pass, the KV cache, generation and tracing."""
