@@ -1,0 +1,1 @@
+"""Finding a model: paths, downloads, the converter and the cache folder."""

@@ -1,0 +1,47 @@
+"""Turn any source into the path of a GGUF file, downloading and converting at most once."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from llamalab._errors import as_path
+from llamalab.sources import hub, writer
+from llamalab.sources.checkpoint import Checkpoint, download_checkpoint
+from llamalab.sources.paths import downloaded_gguf, is_checkpoint, only_gguf
+from llamalab.sources.storage import home, made_once, say
+
+DEFAULT_MODEL = hub.Address("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def gguf_path(source: Any) -> Path:
+    address = DEFAULT_MODEL if source is None else hub.parse_address(source)
+    if address is None:
+        path = as_path(source)
+        return _converted_folder(path) if is_checkpoint(path) else only_gguf(path)
+    return downloaded_gguf(address) if address.file else _converted_repository(address)
+
+
+def _converted_repository(address: hub.Address) -> Path:
+    def make(workshop: Path) -> Path:
+        say(f"Downloading {address.repository}. This happens once.")
+        download_checkpoint(address.repository, workshop)
+        name = address.repository.partition("/")[2]
+        return _convert(workshop, workshop, name, "f16" if address == DEFAULT_MODEL else None)
+
+    return made_once(home() / "models" / f"{address.repository}.gguf", make)
+
+
+def _converted_folder(folder: Path) -> Path:
+    """The copy's name depends on the files' sizes and dates, so that a changed checkpoint converts anew."""
+    folder = folder.resolve()
+    files = sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".jinja"))
+    state = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]
+    name = f"{folder.name[:60]}-{hashlib.sha256(repr(state).encode()).hexdigest()[:12]}.gguf"
+    return made_once(home() / "converted" / name, partial(_convert, folder, name=folder.name, dtype=None))
+
+
+def _convert(folder: Path, workshop: Path, name: str, dtype: str | None) -> Path:
+    """With no `dtype`, the checkpoint keeps its own, and loses nothing."""
+    checkpoint = Checkpoint(folder, name)
+    return writer.write(checkpoint.contents(), workshop / "model.gguf", dtype or checkpoint.dtype())

@@ -1,0 +1,93 @@
+"""Write a GGUF file one tensor at a time, in a chosen type."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from gguf import GGUFValue, GGUFValueType
+
+from llamalab._errors import LlamalabError, brief
+from llamalab.files.blocks import Array
+from llamalab.files.tensor import BLOCKS, WEIGHTS_AT_A_TIME, stored_bytes
+from llamalab.sources.storage import atomic, require_disk
+
+FILE_TYPES = {
+    "f32": gguf.LlamaFileType.ALL_F32,
+    "f16": gguf.LlamaFileType.MOSTLY_F16,
+    "bf16": gguf.LlamaFileType.MOSTLY_BF16,
+    "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
+    "q4_0": gguf.LlamaFileType.MOSTLY_Q4_0,
+}
+LARGEST = {"F16": 65519.0, "Q8_0": 65504.0 * 127, "Q4_0": 65504.0 * 8}  # a block's scale is an F16
+
+
+class Pending(NamedTuple):
+    """A tensor that has not been read yet."""
+
+    shape: tuple[int, ...]
+    rows: Callable[[int, int], Array]  # rows from start to stop, as float32; a vector's rows are its values
+
+
+class Contents(NamedTuple):
+    metadata: dict[str, GGUFValue]
+    tensors: dict[str, Pending]
+
+
+def typed(value: Any) -> GGUFValue:
+    """A Python value with the GGUF type that llama.cpp expects for it."""
+    kinds = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING", list: "ARRAY"}
+    return GGUFValue(value, GGUFValueType[kinds[type(value)]])
+
+
+def type_for(name: str, shape: tuple[int, ...], dtype: str) -> str:
+    """Vectors are small and sensitive, so they stay F32. Rows that blocks do not divide fall back to F16."""
+    if len(shape) < 2 or name.endswith("_norm.weight"):
+        return "F32"
+    return "F16" if shape[-1] % BLOCKS[dtype.upper()][0] else dtype.upper()
+
+
+def write(contents: Contents, target: Path, dtype: str) -> Path:
+    from tqdm.auto import tqdm
+
+    types = {name: type_for(name, tensor.shape, dtype) for name, tensor in contents.tensors.items()}
+    sizes = {name: stored_bytes(tensor.shape, types[name]) for name, tensor in contents.tensors.items()}
+    metadata = contents.metadata | {
+        "general.file_type": typed(int(FILE_TYPES[dtype])),
+        "general.quantization_version": typed(gguf.GGML_QUANT_VERSION),
+    }
+    total = sum(sizes.values())
+    with atomic(target) as partial, closing(gguf.GGUFWriter(partial, "")) as writer:
+        require_disk(partial.parent, total)
+        writer.kv_data = [metadata]
+        for name, tensor in contents.tensors.items():
+            kind = gguf.GGMLQuantizationType[types[name]]
+            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), sizes[name], raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        with tqdm(
+            desc=f"Writing {dtype}", total=total, unit="B", unit_scale=True, disable=total < 2e7
+        ) as bar:
+            for name, tensor in contents.tensors.items():
+                writer.write_tensor_data(_encode(name, tensor, types[name]))
+                bar.update(sizes[name])
+    return target
+
+
+def _encode(name: str, tensor: Pending, kind: str) -> np.ndarray:
+    count, row_shape = (tensor.shape or (1,))[0], tensor.shape[1:]
+    out = np.empty((count, stored_bytes(row_shape, kind)), np.uint8)
+    step = max(WEIGHTS_AT_A_TIME // max(math.prod(row_shape), 1), 1)
+    for start in range(0, count if out.size else 0, step):
+        values = tensor.rows(start, min(start + step, count))
+        if kind in LARGEST and not (largest := np.abs(values).max()) <= LARGEST[kind]:
+            raise LlamalabError(
+                f"{brief(name)} holds {largest:g}, which {kind} cannot store. Convert to bf16 or f32."
+            )
+        encoded = gguf.quantize(np.ascontiguousarray(values), gguf.GGMLQuantizationType[kind])
+        out[start : start + step] = encoded.view(np.uint8).reshape(-1, out.shape[1])
+    return out

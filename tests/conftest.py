@@ -1,0 +1,26 @@
+import pytest
+from hypothesis import settings
+
+import llamalab
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "default_model" in item.fixturenames:
+            item.add_marker("default_model")
+
+
+@pytest.fixture(scope="session")
+def default_model():
+    """The real model, on NumPy. The first run downloads it."""
+    return llamalab.load(backend="numpy")
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty model folder."""
+    monkeypatch.setenv("LLAMALAB_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"

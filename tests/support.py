@@ -1,0 +1,95 @@
+"""What many tests share: where the data is, how to compare logits, and how to make odd files."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+import llamalab
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+TINY = sorted(path.stem for path in (DATA / "tiny").glob("*.gguf"))
+CHECKPOINTS = sorted(path.name for path in (DATA / "safetensors").iterdir())
+DEFAULT = json.loads((DATA / "default-model.json").read_text(encoding="utf-8"))
+PUBLIC = ROOT.parent / "shared" / "public"
+
+
+def public(name):
+    """One of other people's files, which are not ours to ship."""
+    if not (PUBLIC / name).exists():
+        pytest.skip(f"needs the third-party file ../shared/public/{name}")
+    return PUBLIC / name
+
+
+def tiny_path(name="llama2"):
+    return DATA / "tiny" / f"{name}.gguf"
+
+
+def tiny(name="llama2", **options):
+    return llamalab.load(tiny_path(name), **{"backend": "numpy", "context": 256, **options})
+
+
+def expected(name="llama2"):
+    """The ids, and transformers' logits for them."""
+    with np.load(DATA / "tiny" / f"{name}.npz") as saved:
+        return saved["ids"], saved["logits"]
+
+
+def distance(ours, theirs):
+    assert ours.shape == theirs.shape
+    return np.linalg.norm(ours.astype(np.float64) - theirs) / np.linalg.norm(theirs)
+
+
+def token_by_token(model, ids):
+    cache = model.new_cache()
+    return np.concatenate([model.logits([token], cache=cache) for token in ids])
+
+
+def refused(match):
+    return pytest.raises(llamalab.LlamalabError, match=match)
+
+
+def write_gguf(path, metadata, tensors=None):
+    """Write with the gguf package. A tensor is an array, or (bytes by row, type name)."""
+    writer = gguf.GGUFWriter(path, "")
+    writer.kv_data[0].clear()
+    for key, value in metadata.items():
+        value, *types = value if isinstance(value, tuple) else (value, gguf.GGUFValueType.get_type(value))
+        writer.add_key_value(key, value, *types)
+    for name, tensor in (tensors or {}).items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind and gguf.GGMLQuantizationType[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def read_with_gguf(path):
+    """The metadata and the tensors of a file, by the gguf package, in the form that write_gguf takes."""
+    reader = gguf.GGUFReader(path)
+    metadata = {k: (f.contents(), *f.types) for k, f in reader.fields.items() if not k.startswith("GGUF.")}
+    return metadata, {t.name: (np.array(t.data), t.tensor_type.name) for t in reader.tensors}
+
+
+def altered(folder, name="llama2", metadata=None, tensors=None):
+    """A copy of a tiny model with some keys and tensors changed. None removes one."""
+    parts = [
+        {key: value for key, value in (old | (new or {})).items() if value is not None}
+        for old, new in zip(read_with_gguf(tiny_path(name)), (metadata, tensors), strict=True)
+    ]
+    return write_gguf(folder / f"altered-{len(list(folder.iterdir()))}.gguf", *parts)
+
+
+def python(*arguments, env=None, **options):
+    """Run Python in a process of its own."""
+    environment = os.environ | {"PYTHONIOENCODING": "utf-8"} | (env or {})
+    options = {"capture_output": True, "encoding": "utf-8", "timeout": 600, "cwd": ROOT} | options
+    return subprocess.run([sys.executable, *map(str, arguments)], env=environment, **options)
