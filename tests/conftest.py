@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 import llamalab
+from tests.browser import lab, lab_server  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -11,6 +12,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "default_model" in item.fixturenames:
             item.add_marker("default_model")
+        if "lab" in item.fixturenames:
+            item.add_marker("browser")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,5 @@
+"""Checks, hints and solutions for the lessons' exercises. docs/course-api.md describes each name."""
+
+from llamalab.exercises.desk import check, hint, results, solution, working
+
+__all__ = ["check", "hint", "results", "solution", "working"]

@@ -1,0 +1,127 @@
+"""How an exercise is declared, and how an answer is judged.
+
+An answer is run on the exercise's cases beside the solution. If they differ, it is run beside each usual
+mistake: an answer that behaves like one of them has very likely made it, and gets that mistake's hint.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from llamalab._errors import brief
+
+Function = Callable[..., Any]
+Status = Literal["passed", "unsolved", "failed"]
+
+
+def call(function: Function, *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exercise:
+    solution: Function  # its name is the exercise's name, and its source is what `solution` shows
+    starter: str  # the text that the notebook's cell holds
+    hints: Sequence[str]  # from a nudge to nearly the answer
+    cases: Callable[[], Iterable[tuple[Any, ...]]]  # fresh arguments for each call, the simplest first
+    mistakes: Mapping[Function, str] = field(default_factory=dict)  # a wrong answer, and what to tell it
+    observe: Function = call  # (function, *arguments) -> what to compare, if not what the function returns
+    rtol: float = 1e-5
+    atol: float = 1e-8
+
+    @property
+    def name(self) -> str:
+        return self.solution.__name__
+
+
+@dataclass(frozen=True)
+class Outcome:
+    arguments: tuple[Any, ...]
+    value: Any = None
+    error: Exception | None = None
+    changed_arguments: bool = False
+
+
+def judge(exercise: Exercise, answer: Function) -> tuple[Status, str]:
+    theirs, right = _run(exercise, answer), _run(exercise, exercise.solution)
+    if any(isinstance(outcome.error, NotImplementedError) for outcome in theirs):
+        return "unsolved", f"Replace the `raise` with your code. Stuck? `exercises.hint({exercise.name!r})`"
+    wrong = [i for i, pair in enumerate(zip(theirs, right, strict=True)) if not _alike(exercise, *pair)]
+    if not wrong:
+        return "passed", f"Right on all {len(right)} cases."
+    first = wrong[0]
+    evidence = _evidence(theirs[first], right[first])
+    known = [(_run(exercise, mistake), hint) for mistake, hint in exercise.mistakes.items()]
+    # Best is a mistake that explains every case. An answer with two mistakes may match on one case only.
+    for cases in (range(len(right)), [first] if theirs[first].error is None else []):
+        for outcomes, hint in known:
+            if cases and all(_alike(exercise, theirs[i], outcomes[i]) for i in cases):
+                return "failed", f"{hint}\n{evidence}"
+    return "failed", evidence
+
+
+def _run(exercise: Exercise, function: Function) -> list[Outcome]:
+    outcomes = []
+    for arguments, untouched in zip(exercise.cases(), exercise.cases(), strict=True):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # some cases are there to overflow
+                outcome = Outcome(untouched, exercise.observe(function, *arguments))
+        except Exception as error:
+            outcome = Outcome(untouched, error=error)
+        changed = any(
+            isinstance(before, np.ndarray | list) and not _same(after, before, 0, 0)
+            for after, before in zip(arguments, untouched, strict=True)
+        )
+        outcomes.append(replace(outcome, changed_arguments=changed))
+    return outcomes
+
+
+def _alike(exercise: Exercise, one: Outcome, other: Outcome) -> bool:
+    if one.error or other.error:
+        return type(one.error) is type(other.error)
+    same_effects = one.changed_arguments == other.changed_arguments
+    return same_effects and _same(one.value, other.value, exercise.rtol, exercise.atol)
+
+
+def _same(one: Any, other: Any, rtol: float, atol: float) -> bool:
+    """Equal, but a list may stand for a tuple or an array, and floats may differ by rounding."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(_same(one[key], other[key], rtol, atol) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(
+            _same(a, b, rtol, atol) for a, b in zip(one, other, strict=True)
+        )
+    try:
+        a, b = np.asarray(one), np.asarray(other)
+        if a.shape != b.shape:
+            return False
+        if b.dtype.kind in "fc":
+            return bool(np.allclose(a, b, rtol, atol, equal_nan=True))
+        return bool(np.all(a == b))
+    except (TypeError, ValueError):
+        return False
+
+
+def _evidence(theirs: Outcome, right: Outcome) -> str:
+    given = f"Given `{', '.join(map(_shown, theirs.arguments))}`, your function"
+    if theirs.error:
+        return f"{given} raised `{type(theirs.error).__name__}: {theirs.error}`."
+    if theirs.changed_arguments and not right.changed_arguments:
+        return f"{given} changed its argument, which the caller still needs. Work on a copy."
+    if theirs.value is None:
+        return f"{given} returned nothing. Is a `return` missing?"
+    shapes = [getattr(outcome.value, "shape", None) for outcome in (theirs, right)]
+    if None not in shapes and shapes[0] != shapes[1]:
+        return f"{given} gave the shape `{shapes[0]}`, and it should be `{shapes[1]}`."
+    return f"{given} gave `{_shown(theirs.value)}`, and it should give `{_shown(right.value)}`."
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return " ".join(np.array2string(value, precision=5, threshold=12, separator=", ").split())
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_shown, value))})"
+    return brief(value.item() if isinstance(value, np.generic) else value, 120)

@@ -1,0 +1,175 @@
+"""What every widget shares: errors that show, work in the background, and a snapshot for readers."""
+
+import base64
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from html import escape
+from typing import Any
+from weakref import WeakSet
+
+import ipywidgets
+from IPython.display import DisplayHandle, display
+from matplotlib.figure import Figure
+
+from llamalab._errors import LlamalabError
+from llamalab.plots.style import png, screen_width
+
+VIEW = "application/vnd.jupyter.widget-view+json"
+# In a notebook that has outlived its kernel, JupyterLab puts "model not found" where the widget was.
+HIDE_DEAD_VIEW = (
+    ".jp-OutputArea-child:has(+ .jp-OutputArea-child .llamalab-snapshot):not(:has(.llamalab-live))"
+    "{display:none}"
+)
+_panels: "WeakSet[Panel]" = WeakSet()
+
+
+def as_text(html: str, style: str = "") -> str:
+    """Wrap HTML whose text is already escaped, so that MathJax does not read $...$ in it as a formula."""
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="line-height:1.5;{style}">{html}</div>'
+
+
+def row(*children: Any) -> Any:
+    """Controls side by side, wrapping in a narrow window."""
+    return ipywidgets.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center"})
+
+
+class Picture(ipywidgets.Image):
+    """One figure, kept and drawn again. Change its artists, then call `redraw`."""
+
+    def __init__(self, figure: Figure) -> None:
+        layout = {"width": f"{screen_width(figure)}px", "max_width": "100%", "object_fit": "contain"}
+        super().__init__(format="png", layout=layout)
+        self.figure = figure
+
+    def redraw(self, *, layout: bool = False) -> None:
+        """Placing the axes is half the work, so it is done the first time and then only on request."""
+        self.figure.set_layout_engine("constrained" if layout or not self.value else "none")
+        self.value = png(self.figure, quick=True)
+
+
+class Panel(ipywidgets.VBox):
+    """The base of every widget. A subclass makes its parts, passes them here, and connects them."""
+
+    def __init__(self, *parts: Any) -> None:
+        self._notice = ipywidgets.HTML(layout={"display": "none"})
+        self._error: Exception | None = None
+        self._thread: threading.Thread | None = None
+        self._shown: list[DisplayHandle] = []
+        self._parts = parts
+        self._styles = ipywidgets.HTML(layout={"display": "none"})
+        super().__init__([*parts, self._notice, self._styles])
+        self.add_class("llamalab-live")
+        self._styles.value = f"<style>.llamalab-{self.model_id}{{display:none}}</style>"
+        _panels.add(self)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait for any work in the background, and raise the error that the widget shows, if any."""
+        if thread := self._thread:
+            thread.join(timeout)
+            if thread.is_alive():
+                raise TimeoutError(f"The widget is still working after {timeout} s.")
+        self._update_snapshots()
+        if self._error:
+            raise self._error
+
+    def _watch(self, controls: list[Any], update: Callable[[], None]) -> None:
+        """Call `update` now, when an error goes to the caller, and whenever a control's value changes."""
+        update()
+        for control in controls:
+            control.observe(self._guarded(update), "value")
+
+    def _guarded(self, action: Callable[[], object]) -> Callable[..., None]:
+        """`action` as a callback. Jupyter would send its errors to a log that nobody reads."""
+
+        def callback(*_: Any) -> None:
+            with self._showing_errors():
+                action()
+
+        return callback
+
+    @contextmanager
+    def _showing_errors(self) -> Iterator[None]:
+        self._error, self._notice.layout.display = None, "none"
+        try:
+            yield
+        except Exception as error:
+            text = str(error) if isinstance(error, LlamalabError) else f"{type(error).__name__}: {error}"
+            style = "border-left:4px solid #D55E00;padding:4px 10px;white-space:pre-wrap"
+            self._notice.value = as_text(f'<span role="alert">{escape(text)}</span>', style)
+            self._error, self._notice.layout.display = error, None
+
+    def _in_background(self, work: Callable[[], object]) -> None:
+        """Run `work` in a thread, which leaves the kernel free to hear buttons."""
+
+        def run() -> None:
+            self._guarded(work)()
+            self._update_snapshots()
+
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()
+
+    def _snapshot(self) -> bytes | str:
+        """What a reader with no kernel sees: a PNG, or HTML. By default, the pictures and HTML parts."""
+        parts = [part for part in _visible(self._parts) if isinstance(part, Picture | ipywidgets.HTML)]
+        if len(parts) == 1 and isinstance(parts[0], Picture):
+            return png(parts[0].figure)
+        return "".join(
+            _image(png(part.figure), screen_width(part.figure)) if isinstance(part, Picture) else part.value
+            for part in parts
+        )
+
+    def _snapshot_bundle(self) -> dict[str, Any]:
+        snapshot = self._snapshot()
+        bundle = {"text/plain": f"<{type(self).__name__}: run this cell to use it>"}
+        if isinstance(snapshot, bytes):
+            bundle["image/png"], snapshot = base64.b64encode(snapshot).decode(), _image(snapshot, 760)
+        bundle["text/html"] = (
+            f'<style>{HIDE_DEAD_VIEW}</style><div class="llamalab-snapshot llamalab-{self.model_id}">'
+            f'{snapshot}<div style="opacity:0.7"><i>A snapshot. Run this cell to use it.</i></div></div>'
+        )
+        return bundle
+
+    def _update_snapshots(self) -> None:
+        for handle in self._shown:
+            handle.update(self._snapshot_bundle(), raw=True)
+
+    def _view(self) -> dict[str, Any]:
+        return {VIEW: {"version_major": 2, "version_minor": 0, "model_id": self.model_id}}
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return self._snapshot_bundle() | self._view()
+
+    def _ipython_display_(self, **_: Any) -> None:
+        """Two outputs: the widget, and a snapshot that the widget hides for as long as it lives.
+
+        Given both in one bundle, JupyterLab would choose the widget even when its kernel is long gone.
+        """
+        display(self._view() | {"text/plain": ""}, raw=True)
+        if handle := display(self._snapshot_bundle(), raw=True, display_id=True):
+            self._shown.append(handle)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+def wait_for_all() -> None:
+    """For whoever runs a notebook unattended: nbclient neither waits for a thread nor sees it fail."""
+    for panel in list(_panels):
+        if panel._error or (panel._thread and panel._thread.is_alive()):
+            panel.wait()
+
+
+def _visible(parts: Any) -> Iterator[Any]:
+    for part in parts:
+        if part.layout.display == "none":
+            continue
+        if isinstance(part, ipywidgets.Tab | ipywidgets.Accordion):
+            yield from _visible([] if part.selected_index is None else [part.children[part.selected_index]])
+        else:
+            yield from _visible(part.children) if isinstance(part, ipywidgets.Box) else [part]
+
+
+def _image(data: bytes, width: int) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(data).decode()}"
+    return f'<img src="{source}" alt="The widget\'s figure" width="{width}" style="max-width:100%">'

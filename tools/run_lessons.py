@@ -1,0 +1,93 @@
+"""Run lessons from top to bottom, and save them with their outputs.
+
+python tools/run_lessons.py 01 07      # these two
+python tools/run_lessons.py            # all of them
+"""
+
+import os
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+METADATA = {
+    "kernelspec": {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"},
+    "language_info": {"name": "python", "pygments_lexer": "ipython3"},
+}
+# After each cell, wait for the widgets that it started. An error in one becomes an output of that cell.
+PRELUDE = """
+def _wait_for_widgets(_):
+    import sys
+    if base := sys.modules.get("llamalab.widgets.base"):
+        base.wait_for_all()
+get_ipython().events.register("post_run_cell", _wait_for_widgets)
+"""
+
+
+def run(notebook):
+    """Run a notebook in place, in an empty folder. Raises if a cell or a widget fails."""
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(PRELUDE))
+    client = NotebookClient(
+        notebook, kernel_name="python3", timeout=600, record_timing=False, store_widget_state=False
+    )
+    environment = dict(os.environ)
+    if home := environment.get("LLAMALAB_HOME"):
+        environment["LLAMALAB_HOME"] = str(Path(home).expanduser().resolve())
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        client.execute(cwd=folder, env=environment)
+    del notebook.cells[0]
+    for output in outputs(notebook):
+        if output.output_type == "error":
+            raise RuntimeError("\n".join(["A widget failed.", *output.traceback]))
+    return notebook
+
+
+def outputs(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def tidy(notebook):
+    """Keep what a reader needs, and nothing that differs between runs for no reason."""
+    notebook.metadata = nbformat.from_dict(METADATA)
+    for count, cell in enumerate((cell for cell in notebook.cells if cell.cell_type == "code"), 1):
+        cell.execution_count, kept = count, []
+        for output in cell.outputs:
+            data = output.get("data", {})
+            if WIDGET_VIEW in data:  # its kernel is gone; the snapshot is the next output
+                continue
+            if "llamalab-snapshot" in data.get("text/html", ""):
+                data["text/html"] = re.sub(
+                    r"^<style>.*?</style>| llamalab-[0-9a-f]{32}", "", data["text/html"]
+                )
+                if "image/png" in data:
+                    del data["text/html"]
+                    output.metadata["image/png"] = {"width": 760}
+            if "execution_count" in output:
+                output.execution_count = count
+            if output.output_type == "stream" and kept and kept[-1].get("name") == output.name:
+                kept[-1].text += output.text
+            else:
+                kept.append(output)
+        cell.outputs = kept
+    return notebook
+
+
+def main(prefixes):
+    if unknown := [prefix for prefix in prefixes if not any(NOTEBOOKS.glob(f"{prefix}*.ipynb"))]:
+        sys.exit(f"No lesson begins with {unknown[0]!r}.\n\n{__doc__}")
+    for path in sorted(NOTEBOOKS.glob("*.ipynb")):
+        if path.name.startswith(tuple(prefixes) or ""):
+            began = time.perf_counter()
+            text = nbformat.writes(tidy(run(nbformat.read(path, 4))))
+            path.write_text(text + "\n", encoding="utf-8", newline="\n")
+            print(f"{path.name}: {time.perf_counter() - began:.0f} s, {path.stat().st_size / 1000:.0f} kB")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
