@@ -119,6 +119,10 @@ class Backend(ABC):
     def run(self, forward: Forward, step: Step, storage: Value) -> Value:
         """The logits, by the fastest way. `forward` is the same function on every call."""
 
+    def bandwidth(self) -> tuple[str, float]:
+        """The name of the processor, and the bytes per second that it reads from its memory, measured now."""
+        raise NotImplementedError
+
     def pick(self, logits: Value, sampler: Sampler, draw: float) -> tuple[int, float]:
         """Choose a token from logits (1, vocabulary): its id, and the model's probability for it."""
         return sampler.pick(self.to_numpy(logits)[0], draw)

@@ -1,0 +1,139 @@
+"""From a Python function to machine code with an address, kept on disk for the next process."""
+
+import functools
+import hashlib
+import inspect
+import struct
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from pickle import UnpicklingError
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from llamalab.backends.cpu.simd import I64, TARGET, Pointer
+
+if TYPE_CHECKING:
+    Floats = Bytes = Integers = Any
+else:
+    Floats, Bytes, Integers = Pointer(types.float32), Pointer(types.uint8), Pointer(types.int64)
+
+# Numba checks only the file that a function is in, and would keep stale code after a helper in another
+# file had changed. So the names of the cached functions carry a digest of this whole folder.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_DIGEST = hashlib.sha256(_SOURCES + repr(TARGET).encode()).hexdigest()[:12]
+_OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False}  # no exceptions and no allocation
+
+# A function that kernels call. It is compiled into each of them, so the call costs nothing.
+helper = functools.partial(
+    numba.njit, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
+)
+
+
+class Task(NamedTuple):
+    """A job is cut into `count` tasks, which threads take one at a time. This is number `number`."""
+
+    number: int
+    count: int  # type: ignore[assignment]
+    scratch: Floats  # memory of the running thread's own
+
+
+@helper
+def share(task: Task, items: int) -> tuple[int, int]:
+    """This task's part of `range(items)`."""
+    return items * task.number // task.count, items * (task.number + 1) // task.count
+
+
+class Kernel:
+    """A function `f(task, ...)`, whose other arguments are annotated as pointers, `int` or `float`.
+
+    In a job, each of those is one 64-bit word. `address` is that of a C function that unpacks the words
+    and calls `f`, so that the threads can run every kernel in the same way.
+    """
+
+    def __init__(self, function: Callable[..., None], variant: str = "") -> None:
+        self.function, self.name = function, function.__name__ + variant
+        self.parameters = list(inspect.signature(function).parameters.values())[1:]
+
+    def words(self, arguments: dict[str, Any]) -> list[Any]:
+        return [
+            struct.unpack("i", struct.pack("f", arguments[p.name]))[0]
+            if p.annotation is float
+            else arguments[p.name]
+            for p in self.parameters
+        ]
+
+    @functools.cached_property
+    def address(self) -> int:
+        kinds = [
+            {int: types.int64, float: types.float32}.get(p.annotation, p.annotation) for p in self.parameters
+        ]
+        names = {"function": helper(self.function), "unpack": _unpacker(types.Tuple(kinds))}
+        entry = FunctionType(_entry.__code__, globals() | names)
+        self.compiled = compile_cached(
+            entry, self.name, types.void(Integers, types.int64, types.int64, Floats)
+        )
+        return self.compiled.address
+
+
+def _entry(words: Integers, number: int, count: int, scratch: Floats) -> None:
+    function(Task(number, count, scratch), *unpack(words))  # type: ignore[name-defined]  # noqa: F821
+
+
+def _unpacker(kinds: Any) -> Any:
+    @intrinsic
+    def unpack(_: Any, words: Any) -> Any:
+        def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            places = (builder.gep(args[0], [I64(index)]) for index in range(len(kinds)))
+            values = [
+                builder.load(builder.bitcast(place, context.get_value_type(kind).as_pointer()))
+                for place, kind in zip(places, kinds, strict=True)
+            ]
+            return context.make_tuple(builder, kinds, values)
+
+        return kinds(words), write
+
+    return unpack
+
+
+@intrinsic
+def call(_: Any, address: Any, arguments: Any) -> Any:
+    """Call the C function at `address` with a tuple of arguments."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        values = [builder.extract_value(args[1], index) for index in range(len(arguments))]
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return types.void(address, arguments), write
+
+
+def compile_cached(function: Any, name: str, signature: Any) -> Any:
+    function.__qualname__ = f"{name}_{_DIGEST}"
+    with numba.core.event.install_listener("numba:run_pass", _notice):
+        try:
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        except (RuntimeError, OSError, EOFError, UnpicklingError):  # nowhere to write, or a damaged cache
+            return numba.cfunc(signature, **_OPTIONS)(function)
+
+
+class _Notice(numba.core.event.Listener):
+    """Explains the wait, when a kernel is not in the cache."""
+
+    given = False
+
+    def on_start(self, event: Any) -> None:
+        if not self.given:
+            self.given = True
+            print("Compiling the CPU kernels. This takes some seconds, once.", file=sys.stderr, flush=True)
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+_notice = _Notice()

@@ -1,0 +1,306 @@
+"""Pointers, vectors and atomic counters for Numba. This is the only file that knows about hardware.
+
+A processor can apply one instruction to 4, 8 or 16 numbers at once. Numba finds that by itself in a simple
+loop, but not in a block decoder. So this file adds a vector type, whose operators work on all its lanes as
+NumPy's do. A vector may be wider than the hardware's: LLVM, the compiler below Numba, then spreads it over
+several registers. Everything here is portable LLVM IR, with no instruction of any one processor.
+
+An `@intrinsic` gets the *types* of its arguments. It returns its signature, and a function that writes IR.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+TARGET = cpu_target.target_context.codegen().magic_tuple()  # (system, processor, features)
+_FEATURES = set(TARGET[2].split(","))
+_IS_ARM = TARGET[0].startswith(("aarch64", "arm64"))
+# Without this instruction, LLVM would call a library function that Numba lacks, and the process would die.
+CONVERTS_HALVES = _IS_ARM or {"+avx", "+f16c"} <= _FEATURES
+# The tokens in a panel: six vectors of this width, and a few more, must fit in the registers.
+PANEL = 64 if "+avx512f" in _FEATURES else 16 if _IS_ARM or "+avx" in _FEATURES else 8
+
+I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+
+class Pointer(types.CPointer):
+    """An address. `p[i]` is an item, and `p + i` is the address of that item. Nothing checks the bounds."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.name = f"Pointer({dtype})"
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
+
+
+register_model(Pointer)(models.PointerModel)
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, vector.lanes))
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _shuffle(builder: Any, a: Any, b: Any, lanes: Any) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+    """A number that meets a vector is repeated in every lane."""
+    if isinstance(kind, Vector):
+        return value
+    empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
+    first = builder.insert_element(empty, context.cast(builder, value, kind, vector.dtype), I32(0))
+    return _shuffle(builder, first, first, [0] * vector.lanes)
+
+
+def _operands(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    pairs = zip(args, signature.args, strict=True)
+    return [_as_vector(context, builder, value, kind, signature.return_type) for value, kind in pairs]
+
+
+# Operators
+
+
+def _define(function: Callable[..., Any], on_floats: str, on_integers: str) -> None:
+    @type_callable(function)
+    def result_type(context: Any) -> Any:
+        def typer(a: Any, b: Any) -> Any:
+            return a if isinstance(a, Vector) and (b == a or isinstance(b, types.Number)) else None
+
+        return typer
+
+    @lower_builtin(function, Vector, Vector)
+    @lower_builtin(function, Vector, types.Number)
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        instruction = on_floats if signature.return_type.dtype == types.float32 else on_integers
+        return getattr(builder, instruction)(*_operands(context, builder, signature, args))
+
+
+_define(operator.add, "fadd", "add")
+_define(operator.sub, "fsub", "sub")
+_define(operator.mul, "fmul", "mul")
+_define(operator.truediv, "fdiv", "")
+_define(operator.and_, "", "and_")
+_define(operator.or_, "", "or_")
+_define(operator.lshift, "", "shl")
+_define(operator.rshift, "", "lshr")
+
+
+@type_callable(operator.add)
+def _pointer_sum_type(context: Any) -> Any:
+    return lambda p, n: p if isinstance(p, Pointer) and isinstance(n, types.Integer) else None
+
+
+@lower_builtin(operator.add, Pointer, types.Integer)
+def _pointer_sum(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(
+        args[0], [context.cast(builder, args[1], signature.args[1], types.int64)], inbounds=True
+    )
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, in one instruction where there is one. `b` and `c` may be plain numbers."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = _operands(context, builder, signature, args)
+        return _call(builder, f"llvm.fmuladd.v{a.lanes}f32", values[0].type, *values)
+
+    return a(a, b, c), write
+
+
+@intrinsic
+def larger(_: Any, a: Any, b: Any) -> Any:
+    return a(a, a), lambda _, builder, __, args: builder.select(builder.fcmp_ordered(">", *args), *args)
+
+
+# Memory
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, pointer: Any, dtype: Any, lanes: Any) -> Any:
+    """A vector of `lanes` numbers of type `dtype`, from any address."""
+    vector = Vector(dtype.instance_type, lanes.literal_value)
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.bitcast(args[0], context.get_value_type(vector).as_pointer()), align=1)
+
+    return vector(pointer, dtype, lanes), write
+
+
+@intrinsic
+def store(_: Any, pointer: Any, vector: Any) -> Any:
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()), align=1)
+
+    return types.void(pointer, vector), write
+
+
+@intrinsic
+def padded(_: Any, pointer: Any, count: Any) -> Any:
+    """A copy of `count` items, with zeros after them to 128 bytes. A whole vector can be loaded from it."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = cgutils.alloca_once(builder, ir.ArrayType(I64, 16), zfill=True)
+        cgutils.raw_memcpy(builder, room, args[0], args[1], pointer.dtype.bitwidth // 8)
+        return builder.bitcast(room, args[0].type)
+
+    return pointer(pointer, types.int64), write
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Ask for this memory now, so that it is in the cache when we get there. Any address is harmless."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(args[0], I8.as_pointer())
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+    return types.void(pointer), write
+
+
+# Making and reshaping vectors
+
+
+@intrinsic(prefer_literal=True)
+def full(_: Any, value: Any, lanes: Any) -> Any:
+    """A float32 vector with `value` in every lane."""
+    vector = Vector(types.float32, lanes.literal_value)
+    return vector(value, lanes), lambda context, builder, _, args: _as_vector(
+        context, builder, args[0], value, vector
+    )
+
+
+@intrinsic
+def join(_: Any, a: Any, b: Any) -> Any:
+    """The lanes of `a`, then those of `b`."""
+    both = Vector(a.dtype, 2 * a.lanes)
+    return both(a, a), lambda _, builder, __, args: _shuffle(builder, args[0], args[1], range(both.lanes))
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes: add the two halves until one lane is left."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, lanes = args[0], vector.lanes
+        while lanes := lanes // 2:
+            halves = (_shuffle(builder, value, value, range(at, at + lanes)) for at in (0, lanes))
+            value = builder.fadd(*halves)
+        return builder.extract_element(value, I32(0))
+
+    return types.float32(vector), write
+
+
+@intrinsic
+def lane(_: Any, vector: Any, index: Any) -> Any:
+    return vector.dtype(vector, index), lambda _, builder, __, args: builder.extract_element(*args)
+
+
+# Conversions
+
+
+@intrinsic
+def widen(_: Any, vector: Any) -> Any:
+    """Small integers as int32."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        extend = builder.sext if vector.dtype.signed else builder.zext
+        return extend(args[0], ir.VectorType(I32, vector.lanes))
+
+    return Vector(types.int32, vector.lanes)(vector), write
+
+
+@intrinsic
+def floats(_: Any, vector: Any) -> Any:
+    """The values of an int32 vector, as float32."""
+    kind = ir.VectorType(F32, vector.lanes)
+    return Vector(types.float32, vector.lanes)(vector), lambda _, builder, __, args: builder.sitofp(
+        args[0], kind
+    )
+
+
+@intrinsic
+def from_bits(_: Any, bits: Any) -> Any:
+    """The float32, or the vector of them, that has these 32 bits."""
+    signature = (
+        Vector(types.float32, bits.lanes)(bits) if isinstance(bits, Vector) else types.float32(types.int32)
+    )
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(signature.return_type))
+
+    return signature, write
+
+
+@intrinsic
+def from_halves(_: Any, vector: Any) -> Any:
+    """Numba has no float16. So halves are loaded as uint16, and this reads them as the floats they are."""
+    integers, singles = ir.VectorType(I32, vector.lanes), ir.VectorType(F32, vector.lanes)
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if CONVERTS_HALVES:
+            return builder.fpext(
+                builder.bitcast(args[0], ir.VectorType(ir.HalfType(), vector.lanes)), singles
+            )
+        # As `_widen_halves` in reference.py, and then all ones in the exponent for infinity and NaN.
+        bits = builder.and_(
+            builder.shl(builder.sext(args[0], integers), integers(13)), integers(~0x7000_0000)
+        )
+        finite = builder.fmul(builder.bitcast(bits, singles), singles(2.0**112))
+        special = builder.icmp_signed("==", builder.and_(bits, integers(31 << 23)), integers(31 << 23))
+        return builder.select(
+            special, builder.bitcast(builder.or_(bits, integers(255 << 23)), singles), finite
+        )
+
+    return Vector(types.float32, vector.lanes)(vector), write
+
+
+@intrinsic(prefer_literal=True)
+def where_set(_: Any, pointer: Any, value: Any) -> Any:
+    """An int32 vector with a lane for each of the 32 bits at `pointer`: `value` if it is set, or else 0."""
+    kind = ir.VectorType(I32, 32)
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = builder.load(builder.bitcast(args[0], I32.as_pointer()), align=1)
+        words = _as_vector(context, builder, word, types.int32, signature.return_type)
+        own_bits = builder.and_(words, kind([1 << bit for bit in range(32)]))
+        return builder.select(
+            builder.icmp_signed("==", own_bits, kind(0)), kind(0), kind(value.literal_value)
+        )
+
+    return Vector(types.int32, 32)(pointer, value), write
+
+
+# Threads
+
+
+@intrinsic
+def fetch_add(_: Any, counter: Any, amount: Any) -> Any:
+    """Add to a counter that threads share, and return what it held. No two threads get the same answer."""
+    signature = types.int64(counter, types.int64)
+    return signature, lambda _, builder, __, args: builder.atomic_rmw("add", *args, "acq_rel")
+
+
+@intrinsic
+def read_shared(_: Any, counter: Any) -> Any:
+    """Read such a counter. All that a thread wrote before it added is then visible to us."""
+    return types.int64(counter), lambda _, builder, __, args: builder.load_atomic(args[0], "acquire", 8)
