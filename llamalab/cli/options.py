@@ -1,6 +1,8 @@
 """Arguments that several commands share."""
 
 import argparse
+import inspect
+from collections.abc import Callable
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -11,3 +13,15 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="a GGUF file, a folder of safetensors, hf://owner/repo or hf://owner/repo/file.gguf "
         "(default: SmolLM2-135M-Instruct, downloaded once)",
     )
+
+
+def add_settings(
+    parser: argparse.ArgumentParser, function: Callable, settings: dict[str, tuple[type, str]]
+) -> None:
+    """A flag for each of these keywords of `function`, with the function's own default."""
+    defaults = inspect.signature(function).parameters
+    for name, (kind, text) in settings.items():
+        flag = "--" + name.replace("_", "-")
+        parser.add_argument(
+            flag, type=kind, default=defaults[name].default, help=f"{text} (default: %(default)s)"
+        )

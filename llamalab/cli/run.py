@@ -1,7 +1,6 @@
 """Continue a prompt, or chat, in the terminal."""
 
 import argparse
-import inspect
 import sys
 from typing import Any
 
@@ -9,7 +8,7 @@ from llamalab import backends
 from llamalab._display import printable
 from llamalab._errors import LlamalabError
 from llamalab.backends.sampling import Sampler
-from llamalab.cli.options import add_model
+from llamalab.cli.options import add_model, add_settings
 from llamalab.model.model import Model, Prompt
 from llamalab.sources.loading import load
 from llamalab.sources.storage import say
@@ -29,12 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-p", "--prompt", help="text to continue; without it, you type one line at a time")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a chat message")
     parser.add_argument("--system", help="a system message, which implies --chat")
-    defaults = inspect.signature(Model.generate).parameters
-    for name, (kind, text) in SAMPLING.items():
-        flag = "--" + name.replace("_", "-")
-        parser.add_argument(
-            flag, type=kind, default=defaults[name].default, help=f"{text} (default: %(default)s)"
-        )
+    add_settings(parser, Model.generate, SAMPLING)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end the reply here; may be repeated")
     parser.add_argument("--backend", choices=backends.NAMES, default="auto")
     parser.add_argument("--weights", choices=("native", "f32"), default="native")

@@ -29,7 +29,8 @@ class Pending(NamedTuple):
     """A tensor that has not been read yet."""
 
     shape: tuple[int, ...]
-    rows: Callable[[int, int], Array]  # rows from start to stop, as float32; a vector's rows are its values
+    rows: Callable[[int, int], Array] | None = None  # start to stop, as float32; a vector's rows are values
+    encoded: Callable[[str], np.ndarray] | None = None  # or else all the bytes, in the type that is named
 
 
 class Contents(NamedTuple):
@@ -79,6 +80,9 @@ def write(contents: Contents, target: Path, dtype: str) -> Path:
 
 
 def _encode(name: str, tensor: Pending, kind: str) -> np.ndarray:
+    if tensor.encoded:
+        return tensor.encoded(kind)
+    assert tensor.rows
     count, row_shape = (tensor.shape or (1,))[0], tensor.shape[1:]
     out = np.empty((count, stored_bytes(row_shape, kind)), np.uint8)
     step = max(WEIGHTS_AT_A_TIME // max(math.prod(row_shape), 1), 1)

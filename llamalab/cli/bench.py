@@ -1,0 +1,39 @@
+"""Measure prefill and decode speed, beside llama.cpp if llama-cpp-python is installed."""
+
+import argparse
+
+from llamalab.backends import NAMES
+from llamalab.cli.options import add_model, add_settings
+from llamalab.measure.benchmark import FORMATS, benchmark
+from llamalab.measure.shapes import SHAPES
+from llamalab.measure.worker import LLAMA_CPP
+
+SETTINGS = {
+    "prefill": (int, "prompt tokens to time; 0 skips it"),
+    "decode": (int, "reply tokens to time; 0 skips it"),
+    "depth": (int, "tokens in the cache before decoding begins"),
+    "repeats": (int, "timed runs, after one to warm up"),
+    "threads": (int, "CPU threads; None is one for each core"),
+    "temperature": (float, "0 is greedy"),
+    "top_p": (float, "used with a temperature above 0"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.epilog = f"MODEL may also be {' or '.join(SHAPES)}, for random weights in that shape."
+    lists = {
+        "backends": f"from {', '.join((*NAMES, LLAMA_CPP))} (default: auto, and {LLAMA_CPP} if installed)",
+        "formats": f"from {', '.join(FORMATS)} (default: the file as it is)",
+    }
+    for name, text in lists.items():
+        parser.add_argument(f"--{name}", type=lambda names: names.split(","), metavar="A,B", help=text)
+    parser.add_argument("--weights", choices=("native", "f32"), default="native")
+    add_settings(parser, benchmark, SETTINGS)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in ("backends", "formats", "weights", *SETTINGS)}
+    report = benchmark(arguments.model, **options)
+    print(report.to_json() if arguments.json else report)

@@ -1,0 +1,164 @@
+"""Time prefill and decode for each backend and weight format, with llama.cpp beside them."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import llamalab
+from llamalab._errors import LlamalabError, one_of, whole_number
+from llamalab.backends import NAMES, create
+from llamalab.backends.sampling import Sampler
+from llamalab.backends.threads import cpu_threads
+from llamalab.files.reader import commonest_type, open_gguf
+from llamalab.measure.machine import processor_name
+from llamalab.measure.report import Report, Row, Speed
+from llamalab.measure.shapes import SHAPES, random_model
+from llamalab.measure.worker import LLAMA_CPP, Worker
+from llamalab.sources.conversion import convert
+from llamalab.sources.locating import gguf_path
+from llamalab.sources.storage import say
+from llamalab.sources.writer import FILE_TYPES
+
+RECIPES = ("q4_k_m", "q5_k_m", "q6_k")  # made by llama.cpp's llama-quantize
+FORMATS = (*FILE_TYPES, *RECIPES)
+
+
+def bandwidth(backend: str = "numba") -> float:
+    """The bytes per second that a backend's processor can read from its memory, measured now."""
+    return create("numba" if backend == "numpy" else backend).bandwidth()[1]
+
+
+def benchmark(
+    source: str | os.PathLike[str] | None = None,
+    *,
+    backends: Iterable[str] | None = None,
+    formats: Iterable[str] | None = None,
+    weights: str = "native",
+    prefill: int = 512,
+    decode: int = 128,
+    depth: int = 0,
+    repeats: int = 5,
+    threads: int | None = None,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+) -> Report:
+    """Measure tokens per second, each engine in a fresh process, taking turns.
+
+    source: anything that `load` takes, or a name in `SHAPES` for random weights.
+    backends: names of backends, and "llama.cpp". By default "auto", and llama.cpp if llama-cpp-python
+        is installed.
+    formats: convert the model to each of these first, in a temporary folder. By default it is used as it is.
+    prefill, decode: the tokens to time, or 0 to skip. Decoding begins after `depth` tokens.
+    temperature, top_p: how llamalab samples. llama.cpp is always greedy.
+    """
+    engines = _engines(backends)
+    kinds = [one_of("A format", str(kind).lower(), FORMATS) for kind in _listed(formats or ())]
+    if set(kinds) & set(RECIPES) and not shutil.which("llama-quantize"):
+        raise LlamalabError(
+            f"{', '.join(RECIPES)} are made by llama.cpp's llama-quantize, which is not on PATH."
+        )
+    Sampler(temperature, top_p=top_p)
+    threads = cpu_threads() if threads is None else threads
+    counts = {"prefill": prefill, "decode": decode, "depth": depth, "repeats": repeats, "threads": threads}
+    settings: dict[str, Any] = {
+        n: whole_number(n, v, int(n in ("repeats", "threads"))) for n, v in counts.items()
+    }
+    settings |= {"weights": one_of("weights", weights, ("native", "f32"))}
+    settings |= {"temperature": float(temperature), "top_p": float(top_p)}
+
+    rows = []
+    is_shape = isinstance(source, str) and source in SHAPES
+    for kind in kinds or ["f16" if is_shape else ""]:
+        with _model_file(source, kind, is_shape) as path:
+            rows += _take_turns(path, kind, engines, settings)
+    name = f"{source} (random weights)" if is_shape else gguf_path(source).name
+    return Report(name, processor_name(), llamalab.__version__, settings, rows)
+
+
+def _listed(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def _engines(names: Iterable[str] | None) -> list[str]:
+    installed = importlib.util.find_spec("llama_cpp") is not None
+    engines = _listed(names or ["auto", *[LLAMA_CPP] * installed])
+    if LLAMA_CPP in engines and not installed:
+        raise LlamalabError("To time llama.cpp, install it: pip install llama-cpp-python.")
+    return [one_of("A backend", name, (*NAMES, LLAMA_CPP)) for name in engines]
+
+
+@contextmanager
+def _model_file(source: Any, kind: str, is_shape: bool) -> Iterator[Path]:
+    if not kind:
+        yield gguf_path(source)
+        return
+    with tempfile.TemporaryDirectory(prefix="llamalab-") as folder:
+        make = random_model if is_shape else convert
+        path = make(source, Path(folder, "model.gguf"), "f16" if kind in RECIPES else kind)
+        if kind in RECIPES:
+            plain, path = path, path.with_stem(kind)
+            run = subprocess.run(["llama-quantize", plain, path, kind.upper()], capture_output=True)
+            if run.returncode:
+                raise LlamalabError(f"llama-quantize failed: {run.stderr.decode(errors='replace')[-200:]}")
+            plain.unlink()
+        yield path
+
+
+def _take_turns(path: Path, kind: str, engines: list[str], settings: dict[str, Any]) -> list[Row]:
+    """A, B, A, B: a machine's speed drifts, and this way it drifts for all alike."""
+    file = open_gguf(path)
+    prefill, decode, depth = settings["prefill"], settings["decode"], settings["depth"]
+    how = {"path": str(path), "weights": settings["weights"], "context": max(prefill + 1, depth + decode + 2)}
+    how["sampling"] = {"temperature": settings["temperature"], "top_p": settings["top_p"], "seed": 0}
+    with ExitStack() as stack:
+        workers = [stack.enter_context(closing(Worker(settings["threads"]))) for _ in engines]
+        facts = [
+            worker.ask("load", backend=name, **how) for name, worker in zip(engines, workers, strict=True)
+        ]
+        label = kind.upper() or commonest_type(file.tensors.values())
+        say(f"Timing {label} on {', '.join(fact['backend'] for fact in facts)}.")
+        speeds: list[dict[str, list[float]]] = [{"prefill": [], "decode": []} for _ in workers]
+        for _ in range(1 + settings["repeats"]):  # the first round warms up, and is left out
+            for worker, speed in zip(workers, speeds, strict=True):
+                if prefill:
+                    speed["prefill"].append(worker.ask("prefill", tokens=prefill))
+                if decode:
+                    speed["decode"].append(worker.ask("decode", tokens=decode, depth=depth))
+        peaks = [worker.ask("peak") for worker in workers]
+
+    rows = []
+    limits = {place: _measure_bandwidth(place, settings["threads"]) for place in {_place(f) for f in facts}}
+    for fact, speed, peak in zip(facts, speeds, peaks, strict=True):
+        device, limit = limits[_place(fact)]
+        timed = {k: Speed(median(v[1:]), min(v[1:]), max(v[1:])) if v else None for k, v in speed.items()}
+        file_bytes = sum(part.stat().st_size for part in file.parts)
+        rows.append(
+            Row(
+                format=label,
+                device=device,
+                bandwidth=limit,
+                file_bytes=file_bytes,
+                peak_bytes=peak,
+                **timed,
+                **fact,
+            )
+        )
+    return rows
+
+
+def _place(fact: dict[str, Any]) -> str:
+    """The backend that measures the memory from which this engine reads."""
+    return "cuda" if fact["backend"] == "cuda" else "numba"
+
+
+def _measure_bandwidth(backend: str, threads: int) -> tuple[str, float]:
+    with closing(Worker(threads)) as worker:
+        device, limit = worker.ask("bandwidth", backend=backend)
+    return processor_name() if backend == "numba" else device, limit
