@@ -1,17 +1,34 @@
 """The operations' contract, and the backends that supply the operations."""
 
-from llamalab._errors import one_of
-from llamalab.backends.contract import Backend
+from collections.abc import Sequence
+
+from llamalab._errors import LlamalabError, one_of, warn
+from llamalab.backends.contract import Backend, Value
+from llamalab.backends.cuda import availability
 from llamalab.backends.reference import NumpyBackend
 
-NAMES = ("auto", "numpy", "numba")
+NAMES = ("auto", "numpy", "numba", "cuda")
 
 
-def create(name: str) -> Backend:
-    """A backend for one model. "auto" is the fastest that works here."""
+def create(name: str, weights: Sequence[Value] = (), cache_shape: tuple[int, ...] = (0,)) -> Backend:
+    """A backend for one model. "auto" is the fastest that works here, and has room for the model."""
     one_of("backend", name, NAMES)
-    if name != "numpy":
-        from llamalab.backends.cpu.backend import NumbaBackend
+    if name == "numpy":
+        return NumpyBackend()
+    if name == "cuda":
+        availability.require_gpu()
+        from llamalab.backends.cuda.backend import CudaBackend
 
-        return NumbaBackend()
-    return NumpyBackend()
+        return CudaBackend(weights, cache_shape)
+
+    why_not_gpu = availability.reason_to_avoid() if name == "auto" else ""
+    if name == "auto" and not why_not_gpu:
+        try:
+            return create("cuda", weights, cache_shape)
+        except LlamalabError as error:
+            warn(f"The model runs on the CPU. {(why_not_gpu := str(error))}")
+    from llamalab.backends.cpu.backend import NumbaBackend
+
+    backend = NumbaBackend()
+    backend.why_not_gpu = why_not_gpu
+    return backend

@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from llamalab._memory import require_memory
 from llamalab.backends.sampling import Sampler
 from llamalab.files.blocks import Array
 from llamalab.files.tensor import Tensor
@@ -87,10 +88,24 @@ class Backend(ABC):
     name: str
     ops: Ops  # each call is carried out at once, so that a caller can look at its result
     chunk = 256  # the most tokens that `run` is given at a time
+    memory = "host"  # where the weights and the caches are
+    why_not_gpu = ""  # what made "auto" pass over the GPU
+
+    def require_memory(self, nbytes: int, what: str, advice: str) -> None:
+        """Refuse what cannot fit in `memory`."""
+        require_memory(nbytes, what, advice)
 
     def place(self, weight: Tensor | Array) -> Value:
         """Make a matrix, or a norm's or a bias's vector, ready for the operations. Called once for each."""
         return weight
+
+    def describe(self, placed: Value) -> tuple[str, int]:
+        """The type and the bytes of a weight, as `place` left it."""
+        return getattr(placed, "type", "F32"), placed.nbytes
+
+    def bus_bytes(self, pairs: int) -> tuple[int, int]:
+        """The bytes that are copied to `memory` and back for each token of a reply."""
+        return 0, 0
 
     def from_numpy(self, array: np.ndarray) -> Value:
         return array

@@ -1,6 +1,7 @@
 """The KV cache: what attention needs to remember of the tokens so far."""
 
 import math
+from collections.abc import Callable
 
 from llamalab._display import size_text
 from llamalab._errors import LlamalabError, whole_number
@@ -13,8 +14,8 @@ def storage_shape(config: Config) -> tuple[int, ...]:
     return config.blocks, 2, config.kv_heads, config.context, config.head_size
 
 
-def require_room(shape: tuple[int, ...]) -> None:
-    require_memory(4 * math.prod(shape), f"A cache for context={shape[3]:,}", "Load with a smaller context.")
+def require_room(shape: tuple[int, ...], require: Callable[[int, str, str], None] = require_memory) -> None:
+    require(4 * math.prod(shape), f"A cache for context={shape[3]:,}", "Load with a smaller context.")
 
 
 class Cache:
@@ -38,7 +39,7 @@ class Cache:
 
     def copy(self) -> "Cache":
         """A cache that goes its own way from here."""
-        require_room(self._storage.shape)
+        require_room(self._storage.shape, self._backend.require_memory)
         twin = Cache(self._backend, self._backend.copy_storage(self._storage, len(self)))
         twin._entries = self._entries.copy()
         return twin

@@ -22,6 +22,7 @@ from llamalab.model.config import Config
 from llamalab.model.forward import forward
 from llamalab.model.generation import Request, Result, StopStrings, Stream, write_reply
 from llamalab.model.hooks import Edits, ReplacedOps, Trace, Tracer
+from llamalab.model.placement import Placement
 from llamalab.model.positions import RopeTables
 from llamalab.model.weights import Weights, transformed
 from llamalab.text.chat import Messages
@@ -37,7 +38,8 @@ class Model:
     def __init__(self, file: GGUFFile, config: Config, weights: Weights, backend: Backend) -> None:
         self.file, self.config, self.weights = file, config, weights
         self._backend = backend
-        self._forward = partial(forward, config, transformed(weights, backend.place))
+        self._placed = transformed(weights, backend.place)
+        self._forward = partial(forward, config, self._placed)
         self._rope = RopeTables(config.rotated_size, config.rope_theta, config.rope_scaling)
         self._replacements: dict[str, Callable[..., Array]] = {}
 
@@ -50,9 +52,13 @@ class Model:
         """Built on first use, so that a file whose tokenizer is unknown still gives logits."""
         return Tokenizer(Metadata(self.file.metadata, self.file.path.name))
 
+    def placement(self) -> Placement:
+        """Where each tensor lives, and how many bytes cross the bus to a GPU for each token."""
+        return Placement.of(self.config, self._placed, self._backend)
+
     def new_cache(self) -> Cache:
         """An empty KV cache with room for `config.context` tokens."""
-        require_room(shape := storage_shape(self.config))
+        require_room(shape := storage_shape(self.config), self._backend.require_memory)
         return Cache(self._backend, self._backend.new_storage(shape))
 
     def logits(self, ids: Ids, *, cache: Cache | None = None, positions: Ids | None = None) -> Array:

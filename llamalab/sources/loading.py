@@ -8,7 +8,7 @@ from llamalab.files.reader import open_gguf
 from llamalab.model.cache import require_room, storage_shape
 from llamalab.model.config import read_config, with_choices
 from llamalab.model.model import Model
-from llamalab.model.weights import in_memory, read_weights
+from llamalab.model.weights import distinct, in_memory, read_weights
 from llamalab.sources.locating import gguf_path
 
 
@@ -36,4 +36,7 @@ def load(
     config = with_choices(read_config(file), context, rope_theta, rope_scaling)
     stored = read_weights(file, config)
     require_room(storage_shape(config))
-    return Model(file, config, in_memory(stored, weights == "f32", file.path.name), backends.create(backend))
+    ready = in_memory(stored, weights == "f32", file.path.name)
+    return Model(
+        file, config, ready, backends.create(backend, [*distinct(ready).values()], storage_shape(config))
+    )

@@ -1,0 +1,151 @@
+"""From a kernel in Python to machine code for one kind of card, kept on disk for the next process.
+
+Numba makes PTX, and NVIDIA's assembler makes that a *cubin*. `kernel[grid, block](...)` would do the same,
+and then launch it, as in ladder.py. The engine keeps the steps apart, for two reasons: Numba's own cache
+cannot tell when a helper in another file has changed, and its launch cannot let a kernel start early.
+"""
+
+import hashlib
+import math
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, wraps
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import platformdirs
+from numba import cuda
+
+from llamalab.backends.cuda import ptx
+
+REGISTERS = 65_536  # in each multiprocessor, of which a GPU has from a dozen to some hundreds
+_constants: dict[Any, tuple[Any, ...]] = {}  # what each specialised kernel was made from
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]  # blocks
+    block: tuple[int, ...]  # threads in each
+    args: tuple[Any, ...]  # arrays on the card, ints, floats, None, and tuples of those
+    registers: int = 128  # the most for a thread: with fewer, more blocks fit on the GPU at once
+
+    def variant(self) -> "Variant":
+        threads = math.prod(self.block)
+        together = min(REGISTERS // (threads * self.registers), 1024 // threads, 16)  # the limits of 7.5
+        return Variant(self.kernel, _kinds(self.args), (threads, max(together, 1)))
+
+
+class Variant(NamedTuple):
+    """All that the compiler is told of a launch."""
+
+    kernel: Any
+    signature: tuple[Any, ...]
+    bounds: tuple[int, int]  # the threads in a block, and the blocks that must fit on one multiprocessor
+
+
+class Binary(NamedTuple):
+    name: str
+    starts_early: bool  # it waits for the kernels before it by itself, so it may be started before they end
+    cubin: bytes
+
+
+def specialised(make: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a function that makes a kernel for given constants. It makes each only once."""
+
+    @cache
+    @wraps(make)
+    def make_once(*constants: Any) -> Any:
+        kernel = make(*constants)
+        _constants[kernel] = constants
+        return kernel
+
+    return make_once
+
+
+def _kinds(arg: Any) -> Any:
+    if isinstance(arg, tuple):
+        return tuple(map(_kinds, arg))
+    if isinstance(arg, int | float):
+        return float if isinstance(arg, float) else int
+    return None if arg is None else arg.dtype.char
+
+
+def to_ptx(variant: Variant) -> str:
+    types = cuda.types
+
+    def numba_type(kind: Any) -> Any:
+        if isinstance(kind, tuple):
+            return types.Tuple([*map(numba_type, kind)])
+        if isinstance(kind, str):
+            return types.CPointer(getattr(types, np.dtype(kind).name))
+        return {int: types.int64, float: types.float32, None: types.none}[kind]
+
+    arguments = tuple(map(numba_type, variant.signature))
+    return cuda.compile_ptx(variant.kernel.py_func, arguments, cc=ptx.target, launch_bounds=variant.bounds)[0]
+
+
+def assemble(text: str, capability: ptx.Capability) -> bytes:
+    from cuda.core import Program, ProgramOptions
+
+    options = ProgramOptions(arch="sm_{}{}".format(*capability))
+    return bytes(Program(text, "ptx", options).compile("cubin").code)
+
+
+def binary(variant: Variant, capability: ptx.Capability) -> Binary:
+    kernel = variant.kernel
+    recipe = _toolchain(), _constants.get(kernel), variant[1:], ptx.target, capability
+    name = f"{kernel.py_func.__module__.rpartition('.')[2]}-{kernel.py_func.__name__}"
+    path = _folder() / f"{name}-{_digest(repr(recipe).encode()).decode()}"
+    with suppress(OSError, ValueError):
+        digest, content = path.read_bytes().split(b" ", 1)
+        entry, starts_early, cubin = content.split(b" ", 2)
+        if digest == _digest(
+            content
+        ):  # the driver trusts what it is given, so a damaged file must not reach it
+            return Binary(entry.decode(), starts_early == b"1", cubin)
+
+    _explain_the_wait()
+    text = to_ptx(variant)
+    made = Binary(
+        re.findall(r"\.entry (\S+?)\(", text)[0], "griddepcontrol.wait" in text, assemble(text, capability)
+    )
+    content = b"%s %d %s" % (made.name.encode(), made.starts_early, made.cubin)
+    with suppress(OSError):  # with nowhere to write, the next process compiles again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(_digest(content) + b" " + content)
+        Path(file.name).replace(path)
+    return made
+
+
+def _folder() -> Path:
+    chosen = os.environ.get("NUMBA_CACHE_DIR")
+    return Path(chosen or platformdirs.user_cache_path("llamalab-kernels", appauthor=False), "cuda")
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest()[:24].encode()
+
+
+@cache
+def _toolchain() -> tuple[Any, ...]:
+    """Everything but its constants that decides what a kernel compiles to."""
+    here = Path(__file__).parent
+    sources = [*(here / f"{name}.py" for name in ("compiler", "hardware", "ptx")), *here.glob("kernels/*.py")]
+    digest = _digest(b"".join(path.read_bytes() for path in sorted(sources)))
+    return digest, numba.__version__, sys.modules["numba_cuda"].__version__
+
+
+@cache
+def _explain_the_wait() -> None:
+    print(
+        "Compiling the GPU kernels for this model. This takes some seconds, once.",
+        file=sys.stderr,
+        flush=True,
+    )

@@ -1,0 +1,162 @@
+"""The card, through NVIDIA's driver: memory, copies, launches and graphs.
+
+All work goes into one *stream*, a queue that the GPU empties in order while Python runs on ahead. Only a
+download waits for it.
+"""
+
+import struct
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from llamalab._display import size_text
+from llamalab._errors import LlamalabError
+from llamalab.backends.cuda import compiler, ptx
+from llamalab.backends.cuda.compiler import Launch
+
+Attribute = driver.CUdevice_attribute
+
+
+def call(function: Callable[..., Any], *args: Any) -> Any:
+    """The driver answers with a status, and then its results."""
+    status, *results = function(*args)
+    if status:
+        raise LlamalabError(f"The GPU's driver answered {function.__name__} with {status.name}.")
+    return results[0] if len(results) == 1 else results
+
+
+class Device:
+    def __init__(self) -> None:
+        call(driver.cuInit, 0)
+        self.handle = call(driver.cuDeviceGet, 0)
+        self.name = call(driver.cuDeviceGetName, 128, self.handle).partition(b"\0")[0].decode()
+        self.capability = (
+            self.attribute(Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            self.attribute(Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        )
+        ptx.target = self.capability
+        # Graphs can start a kernel early since CUDA 12.3.
+        self.can_start_early = call(driver.cuDriverGetVersion) >= 12030
+        self.context = call(driver.cuDevicePrimaryCtxRetain, self.handle)  # the one that Numba uses too
+        self.stream = self.new_stream()
+        self.functions: dict[Any, tuple[Any, bool]] = {}
+        self.uploaded = self.downloaded = 0  # bytes so far
+
+    def attribute(self, which: Any) -> int:
+        return call(driver.cuDeviceGetAttribute, which, self.handle)
+
+    def do(self, function: Callable[..., Any], *args: Any) -> Any:
+        call(driver.cuCtxSetCurrent, self.context)  # each Python thread must say which card it means
+        return call(function, *args)
+
+    def new_stream(self) -> Any:
+        return self.do(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+
+    def release_with(self, owner: object, release: Callable[..., Any], handle: Any) -> None:
+        def finish() -> None:
+            with suppress(LlamalabError):  # a card that has failed has nothing left to release
+                self.wait()
+                self.do(release, handle)
+
+        weakref.finalize(owner, finish).atexit = False
+
+    def free_and_total(self) -> tuple[int, int]:
+        return tuple(self.do(driver.cuMemGetInfo))
+
+    def allocate(self, nbytes: int, owner: object) -> int:
+        """The address of new memory, which is freed when `owner` is."""
+        try:
+            address = int(self.do(driver.cuMemAlloc, max(nbytes, 1)))
+        except LlamalabError as error:
+            if "OUT_OF_MEMORY" not in str(error):
+                raise
+            raise LlamalabError(
+                f"The {self.name} has no room for another {size_text(nbytes)}. Delete models and caches that "
+                'you no longer need, or load with a smaller context or with backend="numba".'
+            ) from None
+        self.release_with(owner, driver.cuMemFree, address)
+        return address
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        self.uploaded += array.nbytes
+        self.do(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream)
+
+    def download(self, array: np.ndarray, address: int) -> None:
+        self.downloaded += array.nbytes
+        self.do(driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.stream)
+        self.wait()
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self.do(driver.cuMemcpyDtoDAsync, target, source, nbytes, self.stream)
+
+    def wait(self) -> None:
+        self.do(driver.cuStreamSynchronize, self.stream)
+
+    def function(self, launch: Launch) -> tuple[Any, bool]:
+        """The kernel, compiled for these arguments and loaded; and whether it may start early."""
+        key = launch.variant()
+        if key not in self.functions:
+            name, starts_early, cubin = compiler.binary(key, self.capability)
+            module = self.do(driver.cuModuleLoadData, cubin)
+            self.functions[key] = self.do(driver.cuModuleGetFunction, module, name.encode()), starts_early
+        return self.functions[key]
+
+    def launch(self, launch: Launch, stream: Any = None) -> None:
+        function, starts_early = self.function(launch)
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = (*launch.block, 1, 1)[:3]
+        config.hStream = self.stream if stream is None else stream
+        if starts_early and self.can_start_early:
+            config.attrs, config.numAttrs = [_start_early()], 1
+        # The driver wants a list of the arguments' addresses.
+        words = np.array([*_words(launch.args)], np.int64)
+        addresses = words.ctypes.data + 8 * np.arange(len(words), dtype=np.int64)
+        self.do(driver.cuLaunchKernelEx, config, function, addresses.ctypes.data, 0)
+
+    def graph(self, launches: Iterable[Launch]) -> Callable[[], None]:
+        """Note the launches down without running them. The result runs them all, for the price of one."""
+        launches = list(launches)
+        for launch in launches:
+            self.function(launch)
+        stream = self.new_stream()
+        self.do(
+            driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        )
+        try:
+            for launch in launches:
+                self.launch(launch, stream)
+        finally:
+            graph = self.do(driver.cuStreamEndCapture, stream)
+            self.do(driver.cuStreamDestroy, stream)
+        executable = self.do(driver.cuGraphInstantiate, graph, 0)
+        self.do(driver.cuGraphDestroy, graph)
+
+        def replay() -> None:
+            self.do(driver.cuGraphLaunch, executable, self.stream)
+
+        self.release_with(replay, driver.cuGraphExecDestroy, executable)
+        return replay
+
+
+def _words(args: tuple[Any, ...]) -> Iterator[int]:
+    for arg in args:
+        if isinstance(arg, tuple):
+            yield from _words(arg)
+        elif isinstance(arg, float):
+            yield struct.unpack("i", np.float32(arg).tobytes())[0]
+        else:
+            yield arg if isinstance(arg, int) else 0 if arg is None else arg.address
+
+
+@cache
+def _start_early() -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute

@@ -1,0 +1,177 @@
+"""The operations of reference.py, one kernel each, in the same order and as simple as they can be.
+
+These run when someone is watching (`trace`) or has replaced an operation (`with_ops`). Most give each value
+of the result a thread of its own: `cuda.grid(1)` is a thread's number in the whole grid. `matmul` is in
+matvec.py.
+"""
+
+import math
+from typing import Any
+
+from numba import cuda
+from numpy import float32
+
+from llamalab.backends.cuda.compiler import specialised
+from llamalab.backends.cuda.hardware import WARP, Bytes, Floats, Integers, exp
+from llamalab.backends.cuda.kernels.common import (
+    LOWEST,
+    MINUS_INFINITY,
+    TOKENS,
+    ZERO,
+    gate_value,
+    warp_max,
+    warp_sum,
+)
+from llamalab.backends.cuda.kernels.formats import FORMATS
+
+
+@specialised
+def embed(type_name: str) -> Any:
+    fetch, decode, _ = FORMATS[type_name]
+
+    @cuda.jit
+    def embed(table: Bytes, row_bytes: int, ids: Integers, out: Floats, dim: int) -> None:
+        """A thread for each octet of each token's row."""
+        octet, token, octets = cuda.grid(1), cuda.blockIdx.y, (dim + 7) // 8
+        if octet < octets:
+            numbers, scale = decode(fetch(table, ids[token] * row_bytes, octet, octets), octet)
+            for i in range(8):
+                if 8 * octet + i < dim:
+                    out[token * dim + 8 * octet + i] = numbers[i] * scale
+
+    return embed
+
+
+@cuda.jit
+def rmsnorm(x: Floats, weight: Floats, eps: float, out: Floats, width: int) -> None:
+    """A warp for each row."""
+    lane, at = cuda.threadIdx.x, cuda.blockIdx.x * width
+    squares = ZERO
+    for i in range(lane, width, WARP):
+        squares += x[at + i] * x[at + i]
+    root_mean_square = math.sqrt(warp_sum(squares) / float32(width) + eps)
+    for i in range(lane, width, WARP):
+        out[at + i] = x[at + i] / root_mean_square * weight[i]
+
+
+@cuda.jit
+def add(x: Floats, y: Floats, y_size: int, out: Floats, size: int) -> None:
+    i = cuda.grid(1)
+    if i < size:
+        out[i] = x[i] + y[i % y_size]  # a bias comes round again for each token
+
+
+@cuda.jit
+def scale(x: Floats, factor: float, out: Floats, size: int) -> None:
+    i = cuda.grid(1)
+    if i < size:
+        out[i] = x[i] * factor
+
+
+@cuda.jit
+def rope(
+    x: Floats, cos: Floats, sin: Floats, adjacent: int, heads: int, head_size: int, pairs: int,
+    out: Floats, size: int,
+) -> None:  # fmt: skip
+    """The host made the tables, in float64. Here there is no angle left to compute, only the turn."""
+    i = cuda.grid(1)
+    if i >= size:
+        return
+    token, column = i // (heads * head_size), i % head_size
+    if column >= 2 * pairs:
+        out[i] = x[i]
+        return
+    if adjacent:
+        pair, is_second, apart = column // 2, column % 2, 1
+    else:
+        pair, is_second, apart = column % pairs, column // pairs, pairs
+    partner = x[i - apart] if is_second else -x[i + apart]
+    out[i] = x[i] * cos[token * pairs + pair] + partner * sin[token * pairs + pair]
+
+
+@cuda.jit
+def attention_scores(
+    q: Floats, keys: Floats, scale: float, tokens: int, seen: int, heads: int, kv_heads: int, head_size: int,
+    out: Floats, size: int,
+) -> None:  # fmt: skip
+    i = cuda.grid(1)
+    if i >= size:
+        return
+    head, token, slot = i // (tokens * seen), i // seen % tokens, i % seen
+    if slot > seen - tokens + token:  # the queries are the last tokens
+        out[i] = MINUS_INFINITY
+        return
+    query_at, key_at = (
+        (token * heads + head) * head_size,
+        (slot * kv_heads + head * kv_heads // heads) * head_size,
+    )
+    total = ZERO
+    for column in range(head_size):
+        total += q[query_at + column] * keys[key_at + column]
+    out[i] = total * scale
+
+
+@cuda.jit
+def softmax(scores: Floats, out: Floats, width: int) -> None:
+    """A warp for each row."""
+    lane, at = cuda.threadIdx.x, cuda.blockIdx.x * width
+    best, total = LOWEST, ZERO
+    for i in range(lane, width, WARP):
+        best = max(best, scores[at + i])
+    best = warp_max(best)
+    for i in range(lane, width, WARP):
+        total += exp(scores[at + i] - best)
+    total = warp_sum(total)
+    for i in range(lane, width, WARP):
+        out[at + i] = exp(scores[at + i] - best) / total
+
+
+@cuda.jit
+def attention_mix(
+    weights: Floats, values: Floats, tokens: int, seen: int, heads: int, kv_heads: int, head_size: int,
+    out: Floats, size: int,
+) -> None:  # fmt: skip
+    i = cuda.grid(1)
+    if i >= size:
+        return
+    token, head, column = i // (heads * head_size), i // head_size % heads, i % head_size
+    weights_at, kv_head = (head * tokens + token) * seen, head * kv_heads // heads
+    total = ZERO
+    for slot in range(seen):
+        total += weights[weights_at + slot] * values[(slot * kv_heads + kv_head) * head_size + column]
+    out[i] = total
+
+
+@cuda.jit
+def swiglu(gate: Floats, up: Floats, out: Floats, size: int) -> None:
+    i = cuda.grid(1)
+    if i < size:
+        out[i] = gate_value(gate[i], up[i])
+
+
+@cuda.jit
+def append(
+    stored: Floats,
+    new: Floats,
+    start: int,
+    kv_heads: int,
+    context: int,
+    head_size: int,
+    out: Floats,
+    size: int,
+) -> None:
+    """Write the new rows into the cache, which goes by head, and copy out all so far, by token."""
+    i = cuda.grid(1)
+    if i < size:
+        slot, head, column = i // (kv_heads * head_size), i // head_size % kv_heads, i % head_size
+        at = (head * context + slot) * head_size + column
+        if slot >= start:
+            stored[at] = new[i - start * kv_heads * head_size]
+        out[i] = stored[at]
+
+
+@cuda.jit
+def last_row(step: Integers, x: Floats, out: Floats, dim: int) -> None:
+    i = cuda.grid(1)
+    if i < dim:
+        out[i] = x[(step[TOKENS] - 1) * dim + i]

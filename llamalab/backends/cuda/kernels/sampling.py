@@ -1,0 +1,198 @@
+"""Choose the token where the logits are, so that 8 bytes cross the bus and not half a megabyte.
+
+The rules are those of `Sampler`. It sorts to find where top-k and top-p cut. A GPU does better to guess: 256
+threads each try one cut, the best guess fixes 8 bits of it, and four rounds fix all 32. No sum depends on
+which thread comes first, so a seed always gives the same tokens.
+
+The vocabulary is dealt out in slices, one for each block. `state` passes what is known from kernel to kernel.
+"""
+
+from typing import Any
+
+from numba import cuda
+from numpy import float32, int64
+
+from llamalab.backends.cuda.hardware import (
+    WARP,
+    Floats,
+    Integers,
+    exp,
+    float_as_bits,
+    let_next_kernel_start,
+    wait_for_earlier_kernels,
+)
+from llamalab.backends.cuda.kernels.common import LOWEST, MINUS_INFINITY, ONE, ZERO, block_max, block_sum
+from llamalab.backends.cuda.ptx import device
+
+THREADS = 256
+WARPS = THREADS // WARP
+EACH = 4  # tokens for each thread
+SLICE = THREADS * EACH
+
+TEMPERATURE, TOP_K, TOP_P, MIN_P, DRAW = range(5)  # `settings`, from the host
+TOKEN, PROBABILITY, BEST, TOTAL, GOAL = range(5)  # `state`; a float32 holds any id below 16 million exactly
+CUT, GUESS = range(2)  # `ranks`: tokens that rank below the cut are out; the guess is the next cut, so far
+
+
+@device
+def take_turn() -> None:
+    let_next_kernel_start()
+    wait_for_earlier_kernels()
+
+
+@device
+def rank(logit: Any) -> Any:
+    """A whole number of 32 bits that sorts as the floats do."""
+    bits = int64(float_as_bits(logit + ZERO))  # adding 0 makes -0.0 into 0.0
+    return 0xFFFF_FFFF - bits if bits >> 31 else bits + 0x8000_0000
+
+
+@device
+def odds(logit: Any, settings: Floats, state: Floats, ranks: Integers) -> Any:
+    return exp((logit - state[BEST]) / settings[TEMPERATURE]) if rank(logit) >= ranks[CUT] else ZERO
+
+
+@device
+def final_odds(
+    logits: Floats, token: int, size: int, settings: Floats, state: Floats, ranks: Integers
+) -> Any:
+    chance = odds(logits[token], settings, state, ranks) if token < size else ZERO
+    return chance if chance >= settings[MIN_P] else ZERO
+
+
+@cuda.jit
+def survey(logits: Floats, size: int, bests: Floats, tokens: Floats, totals: Floats) -> None:
+    """Each slice's best logit, the first token that has it, and its sum of exp(logit - best)."""
+    thread, block = cuda.threadIdx.x, cuda.blockIdx.x
+    by_warp, mine = cuda.shared.array(WARPS, float32), cuda.local.array(EACH, float32)
+    take_turn()
+    first, best, winner = block * SLICE + thread * EACH, LOWEST, size
+    for i in range(EACH):
+        mine[i] = logits[first + i] if first + i < size else MINUS_INFINITY
+        if mine[i] > best:
+            best, winner = mine[i], first + i
+    slice_best, total = block_max(best, thread, by_warp), ZERO
+    for i in range(EACH):
+        total += exp(mine[i] - slice_best)  # a NaN or an infinity spoils this sum, and so is noticed
+    total = block_sum(total, thread, by_warp)
+    token = -block_max(-float32(winner if best == slice_best else size), thread, by_warp)
+    if thread == 0:
+        bests[block], tokens[block], totals[block] = slice_best, token, total
+
+
+@cuda.jit
+def argmax(
+    bests: Floats, tokens: Floats, totals: Floats, slices: int, state: Floats, ranks: Integers
+) -> None:
+    """One block joins the slices. That is all that greedy decoding needs."""
+    thread = cuda.threadIdx.x
+    by_warp = cuda.shared.array(WARPS, float32)
+    take_turn()
+    best, total, token = LOWEST, ZERO, -LOWEST
+    for i in range(thread, slices, THREADS):
+        best = max(best, bests[i])
+    best = block_max(best, thread, by_warp)
+    for i in range(thread, slices, THREADS):
+        total += totals[i] * exp(bests[i] - best)
+        if bests[i] == best:
+            token = min(token, tokens[i])
+    total, token = block_sum(total, thread, by_warp), -block_max(-token, thread, by_warp)
+    if thread == 0:
+        state[TOKEN], state[PROBABILITY], state[BEST], state[TOTAL] = token, ONE / total, best, total
+        ranks[CUT] = ranks[GUESS] = 0
+
+
+@cuda.jit
+def try_cuts(
+    logits: Floats, size: int, rule: int, shift: int, settings: Floats, state: Floats, ranks: Integers,
+    kept: Floats,
+) -> None:  # fmt: skip
+    """Thread `t` finds how much of this slice would be kept, if the guess's next 8 bits were `t`."""
+    thread, block = cuda.threadIdx.x, cuda.blockIdx.x
+    digits = cuda.shared.array(SLICE, float32)
+    amounts = cuda.shared.array(SLICE, float32)
+    take_turn()
+    for i in range(thread, SLICE, THREADS):
+        digits[i] = amounts[i] = ZERO
+        if block * SLICE + i < size:
+            logit = logits[block * SLICE + i]
+            digits[i] = float32((rank(logit) - ranks[GUESS]) >> shift)
+            amounts[i] = ONE if rule == TOP_K else odds(logit, settings, state, ranks)
+    cuda.syncthreads()
+    total, digit = ZERO, float32(thread)
+    for i in range(SLICE):
+        total += amounts[i] if digits[i] >= digit else ZERO
+    kept[block * THREADS + thread] = total
+
+
+@cuda.jit
+def choose_cut(
+    kept: Floats, slices: int, rule: int, shift: int, settings: Floats, state: Floats, ranks: Integers
+) -> None:
+    """One block: take the highest of the 256 cuts that still keeps enough."""
+    thread = cuda.threadIdx.x
+    by_warp = cuda.shared.array(WARPS, float32)
+    take_turn()
+    total = ZERO
+    for i in range(slices):
+        total += kept[i * THREADS + thread]
+    if thread == 0 and shift == 24:  # the very first cut keeps everything
+        state[GOAL] = settings[TOP_K] if rule == TOP_K else settings[TOP_P] * total
+    cuda.syncthreads()
+    digit = block_max(float32(thread) if total >= state[GOAL] and total > ZERO else ZERO, thread, by_warp)
+    if thread == 0:
+        ranks[GUESS] += int64(digit) << shift
+        if shift == 0:
+            ranks[CUT], ranks[GUESS] = max(ranks[CUT], ranks[GUESS]), 0
+
+
+@cuda.jit
+def add_odds(
+    logits: Floats, size: int, settings: Floats, state: Floats, ranks: Integers, totals: Floats
+) -> None:
+    """Each slice's share of the odds that are left."""
+    thread, block = cuda.threadIdx.x, cuda.blockIdx.x
+    by_warp = cuda.shared.array(WARPS, float32)
+    take_turn()
+    total = ZERO
+    for i in range(EACH):
+        total += final_odds(logits, block * SLICE + thread * EACH + i, size, settings, state, ranks)
+    total = block_sum(total, thread, by_warp)
+    if thread == 0:
+        totals[block] = total
+
+
+@device
+def land(shares: Floats, first: int, stop: int, distance: Any) -> tuple[int, Any]:
+    """Lay the shares end to end: the one that lies at `distance`, and how far into it that is."""
+    chosen, into, passed = first, ZERO, ZERO
+    for i in range(first, stop):
+        if shares[i] > ZERO and passed <= distance:  # if rounding takes us past the end, the last one stays
+            chosen, into = i, distance - passed
+        passed += shares[i]
+    return chosen, into
+
+
+@cuda.jit
+def draw(
+    logits: Floats, size: int, totals: Floats, slices: int, settings: Floats, state: Floats, ranks: Integers
+) -> None:
+    """One block: find the slice that the draw lands in, then the thread, then the token."""
+    thread = cuda.threadIdx.x
+    by_warp = cuda.shared.array(WARPS, float32)
+    by_thread = cuda.shared.array(THREADS, float32)
+    by_token = cuda.shared.array(SLICE, float32)
+    take_turn()
+    total = ZERO
+    for i in range(thread, slices, THREADS):
+        total += totals[i]
+    block, distance = land(totals, 0, slices, settings[DRAW] * block_sum(total, thread, by_warp))
+    by_thread[thread] = ZERO
+    for i in range(thread * EACH, (thread + 1) * EACH):
+        by_token[i] = final_odds(logits, block * SLICE + i, size, settings, state, ranks)
+        by_thread[thread] += by_token[i]
+    cuda.syncthreads()
+    if thread == 0:
+        owner, distance = land(by_thread, 0, THREADS, distance)
+        token = block * SLICE + land(by_token, owner * EACH, (owner + 1) * EACH, distance)[0]
+        state[TOKEN], state[PROBABILITY] = float32(token), exp(logits[token] - state[BEST]) / state[TOTAL]

@@ -1,0 +1,76 @@
+"""One F16 matrix times one vector, three ways. Each does the same sums, and reads memory better than the last.
+
+    weight = cuda.to_device(matrix.view(np.uint16))    # float16 (rows, inputs), as bits
+    out = multiply(warp_per_row, weight, cuda.to_device(x))
+
+Memory is read in pieces of 32 bytes or more, for a whole warp of 32 threads at a time. All that changes from
+step to step is which addresses the threads of a warp ask for at one moment.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from llamalab._errors import LlamalabError
+from llamalab.backends.cuda.hardware import WARP, load_4_floats, load_16_bytes, unpack_halves
+from llamalab.backends.cuda.kernels.common import ZERO, dot, warp_sum
+
+THREADS = 128
+
+
+@cuda.jit
+def thread_per_row(weight: Any, x: Any, out: Any) -> None:
+    """The CPU's way. A warp's threads read from 32 different rows, so each read fetches its own piece."""
+    row = cuda.grid(1)
+    if row < len(out):
+        total = ZERO
+        for i in range(len(x)):
+            total += unpack_halves(weight[row, i])[0] * x[i]
+        out[row] = total
+
+
+@cuda.jit
+def warp_per_row(weight: Any, x: Any, out: Any) -> None:
+    """Neighbouring threads read neighbouring weights, 64 bytes in all, and add up their sums at the end."""
+    row, lane = cuda.grid(1) // WARP, cuda.threadIdx.x % WARP
+    if row < len(out):
+        total = ZERO
+        for i in range(lane, len(x), WARP):
+            total += unpack_halves(weight[row, i])[0] * x[i]
+        total = warp_sum(total)
+        if lane == 0:
+            out[row] = total
+
+
+@cuda.jit
+def wide_loads(weight: Any, x: Any, out: Any) -> None:
+    """Each thread reads 16 bytes at once, so a warp has 512 on their way while it waits, not 64."""
+    row, lane = cuda.grid(1) // WARP, cuda.threadIdx.x % WARP
+    if row < len(out):
+        total = ZERO
+        for i in range(8 * lane, len(x), 8 * WARP):
+            a, b, c, d = load_16_bytes(weight[row], i)
+            total += dot(unpack_halves(a) + unpack_halves(b), load_4_floats(x, i))
+            total += dot(unpack_halves(c) + unpack_halves(d), load_4_floats(x, i + 4))
+        total = warp_sum(total)
+        if lane == 0:
+            out[row] = total
+
+
+STEPS = {"thread per row": thread_per_row, "warp per row": warp_per_row, "16-byte loads": wide_loads}
+
+
+def multiply(kernel: Any, weight: Any, x: Any, out: Any = None) -> Any:
+    """Launch one of the three on arrays from `cuda.to_device`. The result stays on the card."""
+    if weight.dtype != np.uint16 or x.dtype != np.float32 or len(x.shape) != 1 or weight.shape[1:] != x.shape:
+        raise LlamalabError(
+            "The ladder takes float16 (rows, inputs) viewed as uint16, and float32 (inputs,), "
+            f"not {weight.dtype} {weight.shape} and {x.dtype} {x.shape}."
+        )
+    if kernel is wide_loads and x.shape[0] % 8:
+        raise LlamalabError(f"16-byte loads need rows of a multiple of 8 weights, not {x.shape[0]}.")
+    out = cuda.device_array(weight.shape[0], np.float32) if out is None else out
+    threads = weight.shape[0] * (1 if kernel is thread_per_row else WARP)
+    kernel[-(-threads // THREADS), THREADS](weight, x, out)
+    return out

@@ -1,0 +1,97 @@
+"""How a line of PTX, the GPU's assembly language, becomes a function that a kernel can call."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import cuda
+
+# numba-cuda 0.30 asks for this old name of `vstack` before it compiles anything, and NumPy 2.5 dropped it.
+vars(np).setdefault("row_stack", np.vstack)
+
+SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
+Capability = tuple[int, int]
+OLDEST: Capability = (7, 5)
+
+target = OLDEST  # the compute capability that this process compiles for
+
+
+def device(function: Callable[..., Any]) -> Any:
+    """Mark a function that kernels call. The compiler pastes it into each of them."""
+    return function if SIMULATED else cuda.jit(device=True, forceinline=True)(function)
+
+
+def instruction(text: str | dict[Capability, str], takes: str = "", gives: str = "") -> Callable[..., Any]:
+    """On a GPU, replace the decorated function with `text`. The simulator runs the function as it is.
+
+    `text` may differ by the least capability that understands it. Its operands are $0, $1, ..., results
+    first. `takes` and `gives` have a letter for each: f for a float32, r for 32 bits, l for 64, and g or s
+    for an address in global or shared memory, which the caller gives as an array and an index.
+    """
+    if SIMULATED:
+        return lambda twin: twin
+    from numba.cuda import cgutils, types
+    from numba.cuda.extending import intrinsic
+
+    kinds = {"f": types.float32, "r": types.uint32, "l": types.int64}
+    versions = text if isinstance(text, dict) else {OLDEST: text}
+    result = types.UniTuple(kinds[gives[0]], len(gives)) if gives[1:] else kinds.get(gives, types.none)
+
+    def flatten(builder: Any, value: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
+        if isinstance(kind, types.BaseTuple):
+            for part in zip(cgutils.unpack_tuple(builder, value), kind, strict=True):
+                yield from flatten(builder, *part)
+        else:
+            yield value, kind
+
+    def operand(context: Any, builder: Any, letter: str, arguments: Iterator[tuple[Any, Any]]) -> Any:
+        value, kind = next(arguments)
+        if letter in kinds:
+            return context.cast(builder, value, kind, kinds[letter])
+        first = context.make_array(kind)(context, builder, value).data if hasattr(kind, "ndim") else value
+        space, bits = (1, ir.IntType(64)) if letter == "g" else (3, ir.IntType(32))
+        first = builder.ptrtoint(
+            builder.addrspacecast(first, ir.PointerType(first.type.pointee, space)), bits
+        )
+        index = context.cast(builder, *next(arguments), types.int64 if letter == "g" else types.int32)
+        return builder.add(first, builder.mul(index, bits(kind.dtype.bitwidth // 8)))
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        arguments = flatten(builder, values[0], signature.args[0])
+        operands = [operand(context, builder, letter, arguments) for letter in takes]
+        outputs = [context.get_value_type(kinds[letter]) for letter in gives]
+        returned = ir.LiteralStructType(outputs) if gives[1:] else outputs[0] if gives else ir.VoidType()
+        registers = [*(f"={letter}" for letter in gives), *takes.replace("g", "l").replace("s", "r")]
+        assembly = ir.InlineAsm(
+            ir.FunctionType(returned, [value.type for value in operands]),
+            versions[max(least for least in versions if least <= target)],
+            ",".join([*registers, "~{memory}"]),
+            side_effect=True,
+        )
+        out = builder.call(assembly, operands, attrs=("convergent",))
+        if gives[1:]:
+            return cgutils.pack_array(builder, [builder.extract_value(out, i) for i in range(len(gives))])
+        return out if gives else context.get_dummy_value()
+
+    def typed(context: Any, *arguments: Any) -> Any:
+        return result(types.StarArgTuple.from_types(arguments)), generate
+
+    return lambda twin: intrinsic(typed)
+
+
+def pointer_from_address(twin: Callable[..., Any]) -> Any:
+    """On a GPU, replace the decorated function with one that reads its first argument as an address."""
+    if SIMULATED:
+        return twin
+    from numba.cuda import types
+    from numba.cuda.extending import intrinsic
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        in_global_memory = builder.inttoptr(values[0], ir.PointerType(ir.FloatType(), 1))
+        return builder.addrspacecast(in_global_memory, ir.PointerType(ir.FloatType()))
+
+    def typed(context: Any, address: Any, length: Any) -> Any:
+        return types.CPointer(types.float32)(types.int64, types.int64), generate
+
+    return intrinsic(typed)

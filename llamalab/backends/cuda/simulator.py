@@ -1,0 +1,87 @@
+"""A `Device` with no GPU, for NUMBA_ENABLE_CUDASIM=1: Numba runs each GPU thread as a Python thread.
+
+That is some hundreds of threads a second, so it suits only the smallest of models. But the kernels are the
+real ones, and a debugger or a `print` works inside them.
+"""
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from numba.cuda.simulator.kernel import BlockThread
+
+from llamalab._memory import free_and_total
+from llamalab.backends.cuda.compiler import Launch
+
+
+class Pointer:
+    """What a kernel sees of an array. A GPU would read past either end without a word; this refuses."""
+
+    def __init__(self, array: Any) -> None:
+        memory = (ctypes.c_char * array.nbytes).from_address(array.address)
+        self.values = np.frombuffer(memory, array.dtype)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.values[index if index >= 0 else len(self.values)]
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self.values[index if index >= 0 else len(self.values)] = value
+
+
+class Simulator:
+    name = "CUDA simulator"
+    free_and_total = staticmethod(free_and_total)
+
+    def __init__(self) -> None:
+        self.uploaded = self.downloaded = 0
+        self.lock = threading.Lock()  # Numba simulates one kernel at a time
+
+    def allocate(self, nbytes: int, owner: Any) -> int:
+        owner.simulated = np.full(nbytes, 0xFF, np.uint8)  # NaN, so that reading what nobody wrote shows
+        return owner.simulated.ctypes.data
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        self.uploaded += array.nbytes
+        self.copy(address, array.ctypes.data, array.nbytes)
+
+    def download(self, array: np.ndarray, address: int) -> None:
+        self.downloaded += array.nbytes
+        self.copy(array.ctypes.data, address, array.nbytes)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)
+
+    def wait(self) -> None:
+        pass
+
+    def launch(self, launch: Launch) -> None:
+        with self.lock, patch.object(BlockThread, "is_alive", _is_alive_after_a_pause):
+            launch.kernel[launch.grid, launch.block](*_simulated(launch.args))
+
+    def graph(self, launches: Iterable[Launch]) -> Callable[[], None]:
+        noted = list(launches)
+
+        def replay() -> None:
+            for launch in noted:
+                self.launch(launch)
+
+        return replay
+
+
+def _simulated(arg: Any) -> Any:
+    if isinstance(arg, tuple):
+        return tuple(map(_simulated, arg))
+    if isinstance(arg, float):
+        return np.float32(arg)
+    return arg if arg is None or isinstance(arg, int) else Pointer(arg)
+
+
+def _is_alive_after_a_pause(thread: Any) -> bool:
+    """Numba's scheduler asks this in a busy loop, which would leave the threads little time to work in."""
+    if not thread.syncthreads_blocked and threading.Thread.is_alive(thread):
+        time.sleep(1e-5)
+    return threading.Thread.is_alive(thread)
