@@ -137,7 +137,9 @@ def _take_turns(path: Path, kind: str, engines: list[str], settings: dict[str, A
     limits = {place: _measure_bandwidth(place, settings["threads"]) for place in {_place(f) for f in facts}}
     for fact, speed, peak in zip(facts, speeds, peaks, strict=True):
         device, limit = limits[_place(fact)]
-        timed = {k: Speed(median(v[1:]), min(v[1:]), max(v[1:])) if v else None for k, v in speed.items()}
+        timed: Any = {
+            k: Speed(median(v[1:]), min(v[1:]), max(v[1:])) if v else None for k, v in speed.items()
+        }
         file_bytes = sum(part.stat().st_size for part in file.parts)
         rows.append(
             Row(

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from pickle import UnpicklingError
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numba
 from llvmlite import ir
@@ -19,7 +19,9 @@ from numba.extending import intrinsic
 from llamalab.backends.cpu.simd import I64, TARGET, Pointer
 
 if TYPE_CHECKING:
-    Floats = Bytes = Integers = Any
+    Floats: TypeAlias = Any
+    Bytes: TypeAlias = Any
+    Integers: TypeAlias = Any
 else:
     Floats, Bytes, Integers = Pointer(types.float32), Pointer(types.uint8), Pointer(types.int64)
 
@@ -82,7 +84,7 @@ class Kernel:
 
 
 def _entry(words: Integers, number: int, count: int, scratch: Floats) -> None:
-    function(Task(number, count, scratch), *unpack(words))  # type: ignore[name-defined]  # noqa: F821
+    function(Task(number, count, scratch), *unpack(words))  # type: ignore[name-defined,arg-type]  # noqa: F821
 
 
 def _unpacker(kinds: Any) -> Any:

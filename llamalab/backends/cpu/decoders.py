@@ -1,64 +1,81 @@
-"""One decoder for each weight format. files/blocks.py has the same ones in NumPy, and their layouts.
+"""One decoder for each weight format. files/blocks.py has the same ones in NumPy, with their layouts.
 
-A decoder turns one block into vectors of 32 float32 weights, and hands each to a *sink*. The sink decides
-what happens next: `Dot` multiplies them with activations while they are still in registers, and `Copy`
-writes them out. So a new format needs a decoder, and no new kernel.
+Every format comes to `weight = scale * (number - zero) + minimum`. A decoder finds those in one block, and
+feeds them, 32 numbers at a time, to a *sink*. The sink decides what happens next: `Copy` writes the weights
+out, and `Dot` multiplies them with activations while they are still in registers. So a new format needs a
+decoder, and no new kernel.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from numba import float32, int8, uint8, uint16
 from numba.extending import overload
 
 from llamalab.backends.cpu.compiling import Bytes, Floats, helper
 from llamalab.backends.cpu.simd import (
+    LANES,
     floats,
     fma,
     from_bits,
     from_halves,
     full,
+    half,
     join,
     lane,
     load,
+    partial_dot,
+    sixteens,
     store,
-    where_set,
     widen,
 )  # fmt: skip
 
-GROUP = 32  # weights in a vector
-Vector = Sink = Any
-
-
-class Dot(NamedTuple):
-    x: Floats  # the activations that go with the next 32 weights
-    sums: Vector  # 32 running sums
+GROUP = 32  # numbers in a vector
+Vector: TypeAlias = Any
+Sink: TypeAlias = Any
 
 
 class Copy(NamedTuple):
     out: Floats
 
 
-def feed(sink: Sink, weights: Vector) -> Sink:
-    """Give a sink the next 32 weights, and return the sink as it is afterwards."""
+class Dot(NamedTuple):
+    x: Floats  # the activations that go with the next 32 weights
+    x_sums: Floats  # those 32, added up into LANES sums
+    sums: Vector  # the dot product so far, spread over LANES sums
+
+
+def _copy(sink: Copy, numbers: Vector, scale: Any, zero: Any, minimum: Any) -> Copy:
+    centred = numbers if zero is None else numbers - zero
+    scaled = centred if scale is None else centred * scale
+    store(sink.out, scaled if minimum is None else scaled + minimum)
+    return Copy(sink.out + GROUP)
+
+
+def _dot(sink: Dot, numbers: Vector, scale: Any, zero: Any, minimum: Any) -> Dot:
+    """The weights are never made. The scale comes out of the sum, and is applied once and not 32 times:
+
+    sum(weight * x) = scale * (sum(number * x) - zero * sum(x)) + minimum * sum(x)
+    """
+    x, x_sums = load(sink.x, float32, GROUP), load(sink.x_sums, float32, LANES)
+    centred = partial_dot(numbers, x, None) if zero is None else partial_dot(numbers, x, x_sums * -zero)
+    if scale is None:
+        sums = sink.sums + centred
+    elif minimum is None:
+        sums = fma(centred, scale, sink.sums)
+    else:
+        sums = sink.sums + fma(centred, scale, x_sums * minimum)
+    return Dot(sink.x + GROUP, sink.x_sums + LANES, sums)
+
+
+def feed(sink: Sink, numbers: Vector, scale: Any, zero: Any, minimum: Any) -> Sink:
+    """Give a sink the next 32 weights, and return the sink as it is afterwards. None is for "not used"."""
     raise NotImplementedError("Only a kernel can call this.")
 
 
-@overload(feed, jit_options={"forceinline": True}, strict=False)
-def _feed(sink: Sink, weights: Vector) -> Callable[..., Sink]:
-    def multiply(sink: Dot, weights: Vector) -> Dot:
-        return Dot(sink.x + GROUP, fma(weights, load(sink.x, float32, GROUP), sink.sums))
-
-    def copy(sink: Copy, weights: Vector) -> Copy:
-        store(sink.out, weights)
-        return Copy(sink.out + GROUP)
-
-    return multiply if sink.instance_class is Dot else copy
-
-
-@helper
-def half(at: Bytes) -> float:
-    return lane(from_halves(load(at, uint16, 1)), 0)
+@overload(feed, jit_options={"forceinline": True, "error_model": "numpy"}, strict=False)
+def _choose_while_compiling(sink: Sink, numbers: Vector, scale: Any, zero: Any, minimum: Any) -> Callable:
+    return _dot if sink.instance_class is Dot else _copy
 
 
 @helper
@@ -69,52 +86,56 @@ def nibbles(at: Bytes) -> Vector:
 
 
 @helper
-def f32(block: Bytes, sink: Sink) -> Sink:
-    return feed(sink, load(block, float32, GROUP))
-
-
-@helper
-def f16(block: Bytes, sink: Sink) -> Sink:
-    return feed(sink, from_halves(load(block, uint16, GROUP)))
-
-
-@helper
-def bf16(block: Bytes, sink: Sink) -> Sink:
-    return feed(sink, from_bits(widen(load(block, uint16, GROUP)) << 16))
-
-
-@helper
-def q8_0(block: Bytes, sink: Sink) -> Sink:
-    return feed(sink, floats(widen(load(block + 2, int8, GROUP))) * half(block))
-
-
-@helper
-def q4_0(block: Bytes, sink: Sink) -> Sink:
-    scale = half(block)
-    return feed(sink, fma(floats(nibbles(block + 2)), scale, float32(-8) * scale))
-
-
-@helper
-def q4_1(block: Bytes, sink: Sink) -> Sink:
-    return feed(sink, fma(floats(nibbles(block + 4)), half(block), half(block + 2)))
-
-
-@helper
-def q5_0(block: Bytes, sink: Sink) -> Sink:
-    scale = half(block)
-    return feed(sink, fma(floats(nibbles(block + 6) | where_set(block + 2, 16)), scale, float32(-16) * scale))
-
-
-@helper
-def q5_1(block: Bytes, sink: Sink) -> Sink:
-    return feed(
-        sink, fma(floats(nibbles(block + 8) | where_set(block + 4, 16)), half(block), half(block + 2))
+def five_bits(at: Bytes) -> Vector:
+    """Four bytes with the top bit of each of 32 numbers, then 16 bytes with their low four bits."""
+    return nibbles(at + 4) | join(
+        join(sixteens(at), sixteens(at + 1)), join(sixteens(at + 2), sixteens(at + 3))
     )
 
 
 @helper
+def f32(block: Bytes, sink: Sink) -> Sink:
+    return feed(sink, load(block, float32, GROUP), None, None, None)
+
+
+@helper
+def f16(block: Bytes, sink: Sink) -> Sink:
+    return feed(sink, from_halves(load(block, uint16, GROUP)), None, None, None)
+
+
+@helper
+def bf16(block: Bytes, sink: Sink) -> Sink:
+    return feed(sink, from_bits(widen(load(block, uint16, GROUP)) << 16), None, None, None)
+
+
+@helper
+def q8_0(block: Bytes, sink: Sink) -> Sink:
+    return feed(sink, floats(widen(load(block + 2, int8, GROUP))), half(block), None, None)
+
+
+@helper
+def q4_0(block: Bytes, sink: Sink) -> Sink:
+    return feed(sink, floats(nibbles(block + 2)), half(block), 8, None)
+
+
+@helper
+def q4_1(block: Bytes, sink: Sink) -> Sink:
+    return feed(sink, floats(nibbles(block + 4)), half(block), None, half(block + 2))
+
+
+@helper
+def q5_0(block: Bytes, sink: Sink) -> Sink:
+    return feed(sink, floats(five_bits(block + 2)), half(block), 16, None)
+
+
+@helper
+def q5_1(block: Bytes, sink: Sink) -> Sink:
+    return feed(sink, floats(five_bits(block + 4)), half(block), None, half(block + 2))
+
+
+@helper
 def eight_scales(block: Bytes) -> tuple[Vector, Vector]:
-    """The scale of each of the eight groups of Q4_K or Q5_K, and what to add to it."""
+    """The scale and the minimum of each of the eight groups of Q4_K or Q5_K."""
     first, second = widen(load(block + 4, uint8, 4)), widen(load(block + 8, uint8, 4))
     third = widen(load(block + 12, uint8, 4))
     scales = join(first & 63, (third & 15) | (first >> 6 << 4))
@@ -124,35 +145,43 @@ def eight_scales(block: Bytes) -> tuple[Vector, Vector]:
 
 @helper
 def q4_k(block: Bytes, sink: Sink) -> Sink:
-    scales, offsets = eight_scales(block)
+    scales, minimums = eight_scales(block)
     for group in range(0, 8, 2):
         packed = widen(load(block + 16 + 16 * group, uint8, GROUP))
-        sink = feed(sink, fma(floats(packed & 15), lane(scales, group), lane(offsets, group)))
-        sink = feed(sink, fma(floats(packed >> 4), lane(scales, group + 1), lane(offsets, group + 1)))
+        sink = feed(sink, floats(packed & 15), lane(scales, group), None, lane(minimums, group))
+        sink = feed(sink, floats(packed >> 4), lane(scales, group + 1), None, lane(minimums, group + 1))
     return sink
 
 
 @helper
 def q5_k(block: Bytes, sink: Sink) -> Sink:
-    scales, offsets = eight_scales(block)
-    top_bits = widen(load(block + 16, uint8, GROUP))
+    scales, minimums = eight_scales(block)
     for group in range(8):
-        low_bits = widen(load(block + 48 + group // 2 * 32, uint8, GROUP)) >> group % 2 * 4 & 15
-        numbers = low_bits | (top_bits >> group & 1) << 4
-        sink = feed(sink, fma(floats(numbers), lane(scales, group), lane(offsets, group)))
+        low_bits = load(block + 48 + group // 2 * 32, uint8, GROUP) >> group % 2 * 4 & 15
+        top_bit = load(block + 16, uint8, GROUP) >> group & 1
+        sink = feed(
+            sink, floats(widen(low_bits | top_bit << 4)), lane(scales, group), None, lane(minimums, group)
+        )
     return sink
 
 
 @helper
 def q6_k(block: Bytes, sink: Sink) -> Sink:
-    scales = floats(widen(load(block + 192, int8, 16))) * half(block + 208)  # one for 16 weights
-    for group in range(8):
-        side, quarter = group // 4, group % 4
-        low_bits = load(block + 64 * side + quarter % 2 * 32, int8, GROUP) >> quarter // 2 * 4 & 15
-        top_bits = load(block + 128 + 32 * side, int8, GROUP) >> 2 * quarter & 3
-        both_scales = join(full(lane(scales, 2 * group), 16), full(lane(scales, 2 * group + 1), 16))
-        sink = feed(sink, floats(widen((low_bits | top_bits << 4) - 32)) * both_scales)
+    scales = floats(widen(load(block + 192, int8, 16))) * half(block + 208)  # two for each group
+    for side in range(2):
+        first, second = block + 64 * side, block + 64 * side + 32
+        top = load(block + 128 + 32 * side, int8, GROUP)
+        sink = q6_group(sink, load(first, int8, GROUP) & 15 | top << 4 & 48, scales, 8 * side)
+        sink = q6_group(sink, load(second, int8, GROUP) & 15 | top << 2 & 48, scales, 8 * side + 2)
+        sink = q6_group(sink, load(first, int8, GROUP) >> 4 | top & 48, scales, 8 * side + 4)
+        sink = q6_group(sink, load(second, int8, GROUP) >> 4 | top >> 2 & 48, scales, 8 * side + 6)
     return sink
+
+
+@helper
+def q6_group(sink: Sink, numbers: Vector, scales: Vector, at: int) -> Sink:
+    both_scales = join(full(lane(scales, at), 16), full(lane(scales, at + 1), 16))
+    return feed(sink, floats(widen(numbers - 32)) * both_scales, None, None, None)
 
 
 DECODERS = {

@@ -25,7 +25,7 @@ def panel_tokens(tokens: int) -> int:
 class Lowering:
     """Has the operations of the contract, with their result first. Each adds its jobs to `jobs`.
 
-    `address` says where a value is, `context` is the room in the cache, and `start` is the first token's slot.
+    `address` says where a value is, `context` is the cache's size, and `start` is the first token's slot.
     """
 
     def __init__(
@@ -72,7 +72,9 @@ class Lowering:
         common = dict(out=out, weight=weight, tokens=tokens, outputs=outputs, inputs=inputs)
         cost = tokens * outputs * inputs
         if tokens <= FEW_TOKENS:
-            self.job(chosen.matvec, self.even(cost / MATVEC_TASK), cost, x=x, **common)
+            self.job(
+                chosen.matvec, self.even(cost / MATVEC_TASK), cost, tokens * (inputs + GROUP), x=x, **common
+            )
         else:
             scratch = PATCH_ROWS * (PATCH_COLUMNS + panel_tokens(tokens))
             self.job(chosen.matmul, self.even(outputs / PATCH_ROWS), cost, scratch, panels=x, **common)

@@ -12,7 +12,18 @@ from numba import float32
 
 from llamalab.backends.cpu.compiling import Bytes, Floats, Integers, Kernel, Task, helper, share
 from llamalab.backends.cpu.decoders import DECODERS, GROUP, Copy, Dot
-from llamalab.backends.cpu.simd import PANEL, fma, full, load, padded, prefetch, store, total
+from llamalab.backends.cpu.simd import (
+    LANES,
+    PANEL,
+    fma,
+    full,
+    load,
+    padded,
+    partial_dot,
+    prefetch,
+    store,
+    total,
+)
 from llamalab.files.tensor import BLOCKS, stored_bytes
 
 TILE_ROWS = 6
@@ -112,19 +123,24 @@ def kernels_for(kind: str) -> FormatKernels:
         task: Task, out: Floats, x: Floats, weight: Bytes, tokens: int, outputs: int, inputs: int
     ) -> None:
         first, last = share(task, outputs)
-        blocks, rest = inputs // block_weights, inputs % block_weights
+        blocks, rest, groups = inputs // block_weights, inputs % block_weights, inputs // GROUP
+        x_sums = task.scratch  # (tokens, groups, LANES), for the formats with a zero or a minimum
+        for group in range(0 if ragged else tokens * groups):
+            store(
+                x_sums + group * LANES,
+                partial_dot(load(x + group * GROUP, float32, GROUP), full(1, GROUP), None),
+            )
         for output in range(first, last):
             row = weight + output * nbytes(inputs)
             for token in range(tokens):
-                sink = Dot(x + token * inputs, full(0, GROUP))
+                sink = Dot(x + token * inputs, x_sums + token * groups * LANES, full(0, LANES))
                 for block in range(blocks):
                     for line in range(0, block_bytes, 64):
                         prefetch(row + block * block_bytes + line + LOOK_AHEAD)
                     sink = decode(row + block * block_bytes, sink)
                 if ragged and rest:
-                    sink = decode(
-                        padded(row + blocks * block_bytes, nbytes(rest)), Dot(padded(sink.x, rest), sink.sums)
-                    )
+                    end_of_row = padded(row + blocks * block_bytes, nbytes(rest))
+                    sink = decode(end_of_row, Dot(padded(sink.x, rest), x_sums, sink.sums))
                 out[token * outputs + output] = total(sink.sums)
 
     def matmul(

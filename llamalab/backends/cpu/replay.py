@@ -27,10 +27,12 @@ from llamalab.backends.cpu.simd import fetch_add, read_shared
 KERNEL, TASKS, FIRST, AFTER, COST, ARGUMENTS, ROW = 0, 1, 2, 3, 4, 5, 16
 TAKEN, DONE, COUNTERS = 0, 16, 32  # the two counters lie in different cache lines
 WORK_BETWEEN_INTERRUPTS = 10**9  # multiplications: some hundredths of a second
-_SYSTEM_YIELD = (
-    ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-)  # type: ignore[attr-defined,unused-ignore]
-YIELD = ctypes.cast(_SYSTEM_YIELD, ctypes.c_void_p).value
+
+# The address of the system's function for letting another thread have this core.
+if sys.platform == "win32":
+    YIELD = ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value
+else:
+    YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 
 
 class Job(NamedTuple):

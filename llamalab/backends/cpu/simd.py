@@ -12,6 +12,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -23,6 +24,7 @@ _FEATURES = set(TARGET[2].split(","))
 _IS_ARM = TARGET[0].startswith(("aarch64", "arm64"))
 # Without this instruction, LLVM would call a library function that Numba lacks, and the process would die.
 CONVERTS_HALVES = _IS_ARM or {"+avx", "+f16c"} <= _FEATURES
+LANES = 16 if "+avx512f" in _FEATURES else 8  # of a running sum
 # The tokens in a panel: six vectors of this width, and a few more, must fit in the registers.
 PANEL = 64 if "+avx512f" in _FEATURES else 16 if _IS_ARM or "+avx" in _FEATURES else 8
 
@@ -128,6 +130,23 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
+def partial_dot(_: Any, a: Any, b: Any, start: Any) -> Any:
+    """The dot product of two long vectors, but for the last step: LANES sums, from `start` or from 0."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pieces = [
+            [_shuffle(builder, v, v, range(at, at + LANES)) for v in args[:2]]
+            for at in range(0, a.lanes, LANES)
+        ]
+        sums = builder.fmul(*pieces.pop(0)) if start == types.none else args[2]
+        for piece in pieces:
+            sums = _call(builder, f"llvm.fmuladd.v{LANES}f32", sums.type, *piece, sums)
+        return sums
+
+    return Vector(types.float32, LANES)(a, a, start), write
+
+
+@intrinsic
 def larger(_: Any, a: Any, b: Any) -> Any:
     return a(a, a), lambda _, builder, __, args: builder.select(builder.fcmp_ordered(">", *args), *args)
 
@@ -224,7 +243,12 @@ def widen(_: Any, vector: Any) -> Any:
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         extend = builder.sext if vector.dtype.signed else builder.zext
-        return extend(args[0], ir.VectorType(I32, vector.lanes))
+        wide = extend(args[0], ir.VectorType(I32, vector.lanes))
+        # Left alone, LLVM moves the masks and shifts that follow back onto the bytes, and then has to
+        # widen every result. The fence, which costs nothing, hides from it where the numbers came from.
+        singles = builder.bitcast(wide, ir.VectorType(F32, vector.lanes))
+        fenced = _call(builder, f"llvm.arithmetic.fence.v{vector.lanes}f32", singles.type, singles)
+        return builder.bitcast(fenced, wide.type)
 
     return Vector(types.int32, vector.lanes)(vector), write
 
@@ -251,43 +275,56 @@ def from_bits(_: Any, bits: Any) -> Any:
     return signature, write
 
 
+def _widen_halves(builder: Any, halves: Any) -> Any:
+    lanes = halves.type.count
+    integers, singles = ir.VectorType(I32, lanes), ir.VectorType(F32, lanes)
+    if CONVERTS_HALVES:
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), singles)
+    # As `_widen_halves` in reference.py, and then all ones in the exponent for infinity and NaN.
+    bits = builder.and_(builder.shl(builder.sext(halves, integers), integers(13)), integers(~0x7000_0000))
+    finite = builder.fmul(builder.bitcast(bits, singles), singles(2.0**112))
+    special = builder.icmp_signed("==", builder.and_(bits, integers(31 << 23)), integers(31 << 23))
+    return builder.select(special, builder.bitcast(builder.or_(bits, integers(255 << 23)), singles), finite)
+
+
 @intrinsic
 def from_halves(_: Any, vector: Any) -> Any:
     """Numba has no float16. So halves are loaded as uint16, and this reads them as the floats they are."""
-    integers, singles = ir.VectorType(I32, vector.lanes), ir.VectorType(F32, vector.lanes)
+    signature = Vector(types.float32, vector.lanes)(vector)
+    return signature, lambda _, builder, __, args: _widen_halves(builder, args[0])
+
+
+def _look_up(context: Any, builder: Any, table: np.ndarray, entry: Any, index: Any) -> Any:
+    """Compile `table` in, and load one entry. A load leaves the busy arithmetic units alone."""
+    data = context.insert_const_bytes(builder.module, table.tobytes(), f"{table.dtype}_table")
+    data.align = 64
+    return builder.load(
+        builder.gep(builder.bitcast(data, entry.as_pointer()), [builder.zext(index, I64)]), align=4
+    )
+
+
+@intrinsic
+def half(_: Any, pointer: Any) -> Any:
+    """The one half at `pointer`, as a float32. There are only 65,536 halves, so a table has them all."""
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if CONVERTS_HALVES:
-            return builder.fpext(
-                builder.bitcast(args[0], ir.VectorType(ir.HalfType(), vector.lanes)), singles
-            )
-        # As `_widen_halves` in reference.py, and then all ones in the exponent for infinity and NaN.
-        bits = builder.and_(
-            builder.shl(builder.sext(args[0], integers), integers(13)), integers(~0x7000_0000)
-        )
-        finite = builder.fmul(builder.bitcast(bits, singles), singles(2.0**112))
-        special = builder.icmp_signed("==", builder.and_(bits, integers(31 << 23)), integers(31 << 23))
-        return builder.select(
-            special, builder.bitcast(builder.or_(bits, integers(255 << 23)), singles), finite
-        )
+        bits = builder.load(builder.bitcast(args[0], ir.IntType(16).as_pointer()), align=1)
+        with np.errstate(invalid="ignore"):
+            table = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+        return _look_up(context, builder, table, F32, bits)
 
-    return Vector(types.float32, vector.lanes)(vector), write
+    return types.float32(pointer), write
 
 
-@intrinsic(prefer_literal=True)
-def where_set(_: Any, pointer: Any, value: Any) -> Any:
-    """An int32 vector with a lane for each of the 32 bits at `pointer`: `value` if it is set, or else 0."""
-    kind = ir.VectorType(I32, 32)
+@intrinsic
+def sixteens(_: Any, pointer: Any) -> Any:
+    """An int32 lane for each bit of the byte at `pointer`: 16 where the bit is set, and 0 where it is not."""
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = builder.load(builder.bitcast(args[0], I32.as_pointer()), align=1)
-        words = _as_vector(context, builder, word, types.int32, signature.return_type)
-        own_bits = builder.and_(words, kind([1 << bit for bit in range(32)]))
-        return builder.select(
-            builder.icmp_signed("==", own_bits, kind(0)), kind(0), kind(value.literal_value)
-        )
+        table = 16 * (np.arange(256, dtype=np.int32)[:, None] >> np.arange(8, dtype=np.int32) & 1)
+        return _look_up(context, builder, table, ir.VectorType(I32, 8), builder.load(args[0]))
 
-    return Vector(types.int32, 32)(pointer, value), write
+    return Vector(types.int32, 8)(pointer), write
 
 
 # Threads
