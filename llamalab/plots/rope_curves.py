@@ -1,0 +1,162 @@
+"""What the RoPE plots, the RoPE widgets and `llamalab rope` draw: a named curve, one value to a pair."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llamalab import rope
+from llamalab._errors import LlamalabError, brief, whole_number
+from llamalab.model.model import Model
+from llamalab.sources.rope_presets import PRESETS, preset_name
+from llamalab.sources.rope_reader import read_rope
+
+LOW, HIGH = 1, 4  # the turns at which Llama's bands meet, in every Llama 3 that has them
+THETAS: list[float] = [digit * 10**power for power in range(3, 8) for digit in (1, 2, 5)]  # for sliders
+USUAL_CONTEXT = 8192  # for a model that does not state its length
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    settings: rope.Settings
+
+    @property
+    def frequency(self) -> np.ndarray:
+        return self.settings.frequencies()
+
+    @property
+    def wavelength(self) -> np.ndarray:
+        return 2 * np.pi / self.frequency
+
+    @property
+    def divisor(self) -> np.ndarray:
+        return self.settings.scaling.divisors(self.settings.rotated_size, self.settings.theta)
+
+    def under(self, scaling: rope.Scaling, name: str) -> "Curve":
+        """The same head and theta, with another scaling."""
+        return Curve(name, replace(self.settings, scaling=scaling))
+
+
+def curve_of(source: Any, context: int | None = None) -> Curve:
+    """From a loaded model, `rope.Settings`, a preset's name, or anything that `read_rope` reads.
+
+    LongRoPE and dynamic NTK depend on the context. By default it is the longest that the model claims.
+    """
+    if isinstance(source, Model):
+        config = source.config
+        name, usual = config.name, config.context
+        sizes = config.head_size, config.rotated_size
+        settings = rope.Settings(*sizes, config.rope_theta, config.rope_scaling, config.trained_context)
+    else:
+        name, settings = ("RoPE", source) if isinstance(source, rope.Settings) else _read(source)
+        usual = settings.trained_context or 0
+    scaling = settings.scaling or rope.NoScaling()
+    if length := usual if context is None else whole_number("context", context, 1):
+        scaling = scaling.for_context(length)
+    return Curve(name, replace(settings, scaling=scaling))
+
+
+def curves_of(sources: Sequence[Any], context: int | None = None) -> list[Curve]:
+    """A curve for each source, with no name twice. A list stands for its items, and a dict names its own."""
+    curves, spellings = [], []
+    for group in sources:
+        items = group if isinstance(group, list | tuple) else [group]
+        for name, source in group.items() if isinstance(group, Mapping) else [(None, item) for item in items]:
+            curve = curve_of(source, context)
+            curves.append(curve if name is None else replace(curve, name=str(name)))
+            spellings.append(str(source) if name is None and isinstance(source, str | os.PathLike) else None)
+    if not curves:
+        raise LlamalabError(f"Name at least one model: a file, or one of {', '.join(PRESETS)}.")
+    counts = Counter(curve.name for curve in curves)
+    names = [
+        c.name if counts[c.name] == 1 else full or c.name for c, full in zip(curves, spellings, strict=True)
+    ]
+    return [
+        replace(curve, name=f"{name} ({i + 1})" if names.count(name) > 1 else name)
+        for i, (curve, name) in enumerate(zip(curves, names, strict=True))
+    ]
+
+
+def _read(source: Any) -> tuple[str, rope.Settings]:
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise LlamalabError(
+            f"Expected a preset's name, a path, a model or rope.Settings, not {brief(source)}."
+        )
+    if isinstance(source, str) and not os.path.exists(source):  # a file of the same name comes first
+        if name := preset_name(source):
+            return name, PRESETS[name]
+        if not any(mark in source for mark in "/\\~"):
+            raise LlamalabError(f"{brief(source)} is neither a file nor a preset: {', '.join(PRESETS)}.")
+    settings, path = read_rope(source), Path(source)
+    if not str(source).startswith("hf://"):
+        path = path.expanduser().absolute()
+    path = path.parent if path.name == "config.json" else path
+    return path.stem if path.suffix.lower() in (".gguf", ".json") else path.name or str(source), settings
+
+
+def usual_schemes(factor: float, original_context: int) -> dict[str, rope.Scaling]:
+    return {
+        "none": rope.NoScaling(),
+        "linear": rope.Linear(factor),
+        "NTK": rope.NTK(factor),
+        "Llama 3.1": rope.Llama3(factor, LOW, HIGH, original_context),
+        "YaRN": rope.YaRN(factor, original_context),
+    }
+
+
+def recognised(settings: rope.Settings) -> rope.Scaling:
+    """The scaling, as Llama 3.1's scheme if that is what made its divisors. A GGUF file does not say."""
+    scaling = settings.scaling
+    if not isinstance(scaling, rope.Divisors) or scaling.magnitude != 1:
+        return scaling
+    size, theta, divisors = settings.rotated_size, settings.theta, np.array(scaling.values)
+    factor = float(divisors.max())
+    for pair in np.flatnonzero((divisors > 1) & (divisors < factor))[:1]:
+        kept = (factor / divisors[pair] - 1) / (factor - 1)
+        length = 2 * np.pi / rope.frequencies(size, theta)[pair] * (LOW + kept * (HIGH - LOW))
+        guess = rope.Llama3(factor, LOW, HIGH, max(round(length), 1))
+        if np.allclose(guess.divisors(size, theta), divisors, rtol=1e-4):
+            return guess
+    return scaling
+
+
+def stretch_of(settings: rope.Settings) -> tuple[float, int]:
+    """The factor by which a model is stretched (4 if it is not), and its length before the stretch."""
+    scaling, length = recognised(settings), settings.trained_context or USUAL_CONTEXT
+    original = getattr(scaling, "original_context", length)
+    if isinstance(scaling, rope.Linear) and length >= scaling.factor > 1:
+        original = round(length / scaling.factor)
+    return getattr(scaling, "factor", length / original if length > original else 4), original
+
+
+def scheme_text(settings: rope.Settings) -> str:
+    scaling = recognised(settings)
+    if isinstance(scaling, rope.LongRoPE):
+        return f"LongRoPE, {'long' if scaling.use_long else 'short'} set"
+    words = {
+        rope.NoScaling: "no scaling", rope.Linear: "linear", rope.Llama3: "Llama 3.1",
+        rope.DynamicNTK: "dynamic NTK", rope.Divisors: "stored divisors",
+    }  # fmt: skip
+    name = words.get(type(scaling), type(scaling).__name__)
+    return f"{name} ×{scaling.factor:g}" if hasattr(scaling, "factor") else name
+
+
+def head_text(settings: rope.Settings) -> str:
+    part = f" ({settings.rotated_size} turned)" if settings.rotated_size < settings.head_size else ""
+    return f"head {settings.head_size}{part}, θ {amount(settings.theta)}"
+
+
+def amount(value: float) -> str:
+    """A number as a person would write it: 0.001, 6.28, 500,000."""
+    if 100 <= value < 1e10:
+        return f"{value:,.0f}"
+    return (
+        np.format_float_positional(value, 3, fractional=False, trim="-")
+        if 1e-7 < value < 100
+        else f"{value:.3g}"
+    )

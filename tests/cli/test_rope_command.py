@@ -1,0 +1,79 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+
+from llamalab.cli import main
+from llamalab.sources.rope_presets import PRESETS
+from tests.support import read_with_gguf, tiny_path
+
+
+def test_with_no_model_it_lists_the_presets(capsys):
+    assert main(["rope"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["model", *PRESETS]
+
+
+@pytest.mark.parametrize(
+    ("name", "mark"), [("a.png", b"\x89PNG"), ("a.SVG", b"<svg"), ("new/a.pdf", b"%PDF")]
+)
+def test_writes_the_format_that_the_name_asks_for(name, mark, tmp_path):
+    assert main(["rope", "llama-3.1", str(tiny_path()), "-o", str(tmp_path / name)]) == 0
+    assert mark in (tmp_path / name).read_bytes()[:400]
+    assert len([path for path in tmp_path.rglob("*") if path.is_file()]) == 1
+
+
+def test_the_csv_holds_every_pair_of_every_model(tmp_path):
+    path = tiny_path("llama3-scaled")
+    assert main(["rope", "llama-2", str(path), "--output", str(tmp_path / "a.csv")]) == 0
+    rows = list(csv.DictReader(io.StringIO((tmp_path / "a.csv").read_text(encoding="utf-8"))))
+    assert [row["model"] for row in rows] == ["llama-2-7b"] * 64 + ["llama3-scaled"] * 8
+    stored = read_with_gguf(path)[1]["rope_freqs.weight"][0]
+    expected = np.append(1e4 ** (-np.arange(64) / 64), 5e5 ** (-np.arange(8) / 8) / stored)
+    np.testing.assert_allclose([float(row["frequency"]) for row in rows], expected, rtol=1e-14)
+    np.testing.assert_allclose([float(row["wavelength"]) for row in rows], 2 * np.pi / expected, rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [
+        ("=1+1", "'=1+1"),
+        ("+1", "'+1"),
+        ("-1", "'-1"),
+        ("@A1", "'@A1"),
+        (" =1", "' =1"),
+        ("a,=1;=2", "a,=1;=2"),
+        ("模型", "模型"),
+    ],
+)
+def test_a_name_cannot_become_a_formula(name, cell, tmp_path, capsys):
+    (tmp_path / f"{name}.json").write_text('{"head_dim": 2, "rope_theta": 100}')
+    assert main(["rope", str(tmp_path / f"{name}.json"), "-o", "-"]) == 0
+    _, row = capsys.readouterr().out.splitlines()
+    assert row.startswith(f'"{cell}",2,2,100.0,')
+
+
+def test_context_chooses_longropes_set(capsys):
+    assert main(["rope", "phi-3.5", "--context", "100"]) == 0
+    assert "short set" in capsys.readouterr().out
+
+
+def test_nothing_is_replaced_unasked_or_by_a_failure(tmp_path, capsys):
+    target = tmp_path / "a.csv"
+    target.write_text("mine")
+    assert main(["rope", "llama-2", "-o", str(target)]) == 1
+    assert "--force" in capsys.readouterr().err
+    assert main(["rope", "llama-2", "absent", "-o", str(target), "--force"]) == 1
+    assert target.read_text() == "mine"
+    assert main(["rope", "llama-2", "-o", str(target), "--force"]) == 0
+    assert target.read_text().startswith("model,")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("a.gguf", "must end in"), ("d.png", "is a folder"), ("f/a.png", "Cannot write")]
+)
+def test_a_bad_output_is_explained(name, message, tmp_path, capsys):
+    (tmp_path / "d.png").mkdir()
+    (tmp_path / "f").touch()
+    assert main(["rope", "llama-2", "-o", str(tmp_path / name), "--force"]) == 1
+    assert message in capsys.readouterr().err
