@@ -80,6 +80,7 @@ def _bytes_per_token(weights: dict[str, Any]) -> int:
 class _Llamalab:
     def __init__(self, path: str, backend: str, weights: str, context: int, sampling: dict[str, Any]) -> None:
         self.model = load(path, backend=backend, weights=weights, context=context)
+        self.ready = time.perf_counter()
         self.model.tokenizer.stop_ids = frozenset()  # every run is to be equally long
         self.cache, self.sampling, self.vocabulary = (
             self.model.new_cache(),
@@ -163,6 +164,23 @@ class _Child:
         self.prefill(1)
         times = {"load_seconds": loaded - began, "first_token_seconds": time.perf_counter() - began}
         return times | self.engine.facts()
+
+    def footprint(self, path: str, backend: str, weights: str, prompt: str, tokens: int) -> Any:
+        """Load a model and write a greedy reply. What did that add to the process?"""
+        context = len(prompt.encode(errors="replace")) + tokens + 4  # no token is shorter than a byte
+        before, began = psutil.Process().memory_info(), time.perf_counter()
+        self.engine = engine = _Llamalab(path, backend, weights, context, {"temperature": 0})
+        reply = engine.model.generate(prompt, max_tokens=tokens, cache=engine.cache, temperature=0)
+        after = psutil.Process().memory_info()
+        return {
+            "backend": engine.model.backend,
+            "type": engine.model.weights.type,
+            "weights_bytes": engine.model.weights.nbytes,
+            "load_seconds": engine.ready - began,
+            "resident_bytes": max(after.rss - before.rss, 0),
+            "mapped_bytes": max(after.shared - before.shared, 0) if sys.platform == "linux" else None,
+            "ids": reply.ids,
+        }
 
     def prompt(self, tokens: int) -> list[int]:
         return np.random.default_rng(0).integers(self.engine.vocabulary, size=tokens).tolist()

@@ -1,0 +1,135 @@
+"""A map of a file to click on. Each strip magnifies the part that is chosen in the strip above."""
+
+from collections.abc import Callable
+from html import escape
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import ipywidgets
+
+from llamalab._display import printable, size_text
+from llamalab.measure.regions import Region
+from llamalab.plots.memory import PART_COLORS, purpose
+from llamalab.widgets.base import as_text
+
+MOST_PIECES = 42  # in one strip
+PIECE = "height:26px;line-height:26px;font-size:11px;min-width:max-content;padding:0 3px;text-align:center"
+CHOSEN = "box-shadow:inset 0 0 0 2px currentColor;font-weight:bold"
+
+
+class Piece(NamedTuple):
+    name: str
+    regions: list[Region]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(region.nbytes for region in self.regions)
+
+
+def _family(region: Region) -> str:
+    """The family of blk.3.attn_q.weight is blk.3, and that of tokenizer.ggml.tokens is tokenizer."""
+    words = region.name.split(".")
+    return ".".join(words[: 2 if words[0] == "blk" else 1])
+
+
+def divide(regions: list[Region]) -> list[Piece]:
+    """Two or more regions in pieces: by file if there are several, or else by section, family or name."""
+    keys: list[Callable[[Region], str]] = [lambda r: r.path.name, lambda r: r.section, _family]
+    for key in keys:
+        if len(pieces := [Piece(name, list(run)) for name, run in groupby(regions, key)]) > 1:
+            break
+    else:
+        pieces = [Piece(region.name, [region]) for region in regions]
+    step = -(-len(pieces) // MOST_PIECES)
+    runs = [pieces[at : at + step] for at in range(0, len(pieces), step)]
+    return [
+        Piece(f"{run[0].name} to {run[-1].name}", [r for piece in run for r in piece.regions])
+        if len(run) > 1
+        else run[0]
+        for run in runs
+    ]
+
+
+class Strip(ipywidgets.VBox):
+    """One row of buttons, each as wide as its share of the bytes, but never narrower than its label."""
+
+    def __init__(self, choose: Callable[[Region], None]) -> None:
+        self._caption, self._buttons = ipywidgets.HTML(), ipywidgets.ToggleButtons()
+        self._buttons.layout.width, self._caption.layout.margin = "auto", "0 2px"
+        self._pieces: list[Piece] = []
+        self._listening = True
+        self.snapshot = ""
+        super().__init__([self._caption, self._buttons], layout={"overflow": "hidden"})
+        self.add_class(f"llamalab-strip-{self.model_id}")
+
+        def clicked(change: Any) -> None:
+            if self._listening and change.new is not None:
+                choose(self._pieces[change.new].regions[0])
+
+        self._buttons.observe(clicked, "index")
+
+    def show(self, whole: Piece, region: Region) -> Piece:
+        """Draw `whole`, and return its piece that holds `region`."""
+        self._pieces = pieces = divide(whole.regions)
+        chosen = next(index for index, piece in enumerate(pieces) if region in piece.regions)
+        labels = [_label(piece, whole, len(pieces) > 12) for piece in pieces]
+        self._listening = False
+        try:
+            self._buttons.tooltips = [f"{printable(p.name[:200])}: {size_text(p.nbytes)}" for p in pieces]
+            self._buttons.options = [(label, index) for index, label in enumerate(labels)]
+            self._buttons.index = chosen
+        finally:
+            self._listening = True
+
+        total, looks = whole.nbytes or 1, []
+        for piece in pieces:
+            kinds = {purpose(region) for region in piece.regions}
+            color = PART_COLORS[kinds.pop() if len(kinds) == 1 else piece.regions[0].section]
+            looks.append(f"flex:{1000 * piece.nbytes / total:.3f} 1 0;background:{color}70")
+        here = f".llamalab-strip-{self.model_id} .widget-toggle-buttons"
+        button = f"{here} button.widget-toggle-button"
+        rules = [
+            f"{here}>div{{display:flex;flex-wrap:wrap;width:100%;gap:1px}}",
+            f"{button}{{{PIECE};margin:0;border-radius:0;box-shadow:none;color:var(--jp-ui-font-color0)}}",
+            f"{button} i{{display:none}}",
+            f"{button}.mod-active{{{CHOSEN}}}",
+            *(f"{button}:nth-child({n}){{{look}}}" for n, look in enumerate(looks, 1)),
+        ]
+        note = " (the numbers are blocks)" if any(label.isdigit() for label in labels) else ""
+        words = f"{printable(whole.name[:120])}: {size_text(whole.nbytes)}{note}"
+        caption = as_text(escape(words), "font-size:12px")
+        self._caption.value = f"<style>{''.join(rules)}</style>{caption}"
+        boxes = "".join(
+            f'<div style="{PIECE};{look};{CHOSEN if index == chosen else ""}">{escape(label)}</div>'
+            for index, (label, look) in enumerate(zip(labels, looks, strict=True))
+        )
+        self.snapshot = caption + as_text(boxes, "display:flex;flex-wrap:wrap;gap:1px;margin-bottom:4px")
+        return pieces[chosen]
+
+
+def _label(piece: Piece, whole: Piece, crowded: bool) -> str:
+    """A name without what the caption has already said. In a crowd, a block is just its number."""
+    if piece.name == piece.regions[0].path.name:
+        return printable(piece.name[-19:])
+    name = piece.name.partition(" to ")[0].removeprefix(f"{whole.name}.")
+    name = name.removeprefix("blk." if crowded else "")
+    return printable(name.removeprefix("ggml.").removesuffix(".weight")[:40])
+
+
+class FileMap(ipywidgets.VBox):
+    def __init__(self, name: str, regions: list[Region], choose: Callable[[Region], None]) -> None:
+        self._whole, self._choose = Piece(name, regions), choose
+        self._strips: list[Strip] = []
+        super().__init__(layout={"min_height": "166px"})  # so that what is below stays where it is
+
+    def show(self, region: Region) -> None:
+        piece, depth = self._whole, 0
+        while len(piece.regions) > 1:
+            if depth == len(self._strips):
+                self._strips.append(Strip(self._choose))
+            piece, depth = self._strips[depth].show(piece, region), depth + 1
+        self.children = self._strips[:depth]
+
+    @property
+    def snapshot(self) -> str:
+        return "".join(strip.snapshot for strip in self.children)

@@ -1,0 +1,168 @@
+"""The bytes of a region of a GGUF file, each beside what it means."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from html import escape
+from typing import Any, NamedTuple
+
+import numpy as np
+from gguf import GGUFValueType as ValueType
+
+from llamalab._display import printable
+from llamalab._errors import LlamalabError, brief
+from llamalab.files.header import SCALARS, Field
+from llamalab.files.reader import TYPE_NAMES
+from llamalab.files.tensor import BLOCKS, Tensor
+from llamalab.measure.regions import Region
+from llamalab.plots.style import COLORS
+from llamalab.widgets.base import as_text
+
+WIDTH = 16  # bytes on a line
+PAGE = 6  # items of an array, or lines of data, at a time
+LONGEST = 4 * WIDTH  # bytes that are spelt out of one field
+TINTS = {  # by the last word of a field's role
+    "length": "orange", "count": "orange", "dimension": "orange", "type": "purple", "version": "purple",
+    "magic": "sky", "name": "sky", "offset": "red", "padding": "grey",
+}  # fmt: skip
+
+
+class Line(NamedTuple):
+    start: int
+    end: int
+    role: str
+    meaning: str
+    step: int = 0  # bytes in each value, if the line holds several
+
+
+def positions(region: Region) -> tuple[str, int]:
+    """What one can page through in a region, and how many there are."""
+    if region.tensor and region.tensor.type in BLOCKS:
+        return "value", region.tensor.size
+    if not region.fields:
+        return "byte", region.nbytes
+    last = region.fields[-1]
+    if last.role == "items" and _item_type(region) != ValueType.ARRAY:
+        return "item", len(last.value)
+    return ("byte", last.end - last.start) if last.end - last.start > LONGEST else ("", 0)
+
+
+def lines(region: Region, first: int = 0) -> list[Line]:
+    """The region's fields, and one page of its long part from position `first` on."""
+    unit, _ = positions(region)
+    if region.tensor and unit == "value":
+        return list(_value_lines(region.tensor, first))
+    if not region.fields:
+        return list(_byte_lines(region, region.start + first, "data" if region.tensor else "padding"))
+    whole = region.fields[:-1] if unit else region.fields
+    found = [Line(field.start, field.end, field.role, _meaning(field, region)) for field in whole]
+    if unit == "item":
+        found += _item_lines(region, first)
+    elif unit == "byte":
+        found += _byte_lines(region, region.fields[-1].start + first, region.fields[-1].role)
+    return found
+
+
+def decoded(tensor: Tensor, first: int, count: int) -> np.ndarray:
+    """Up to `count` values from `first` on, reading only the blocks that hold them."""
+    weights, nbytes = BLOCKS.get(tensor.type, (1, 1))
+    data = tensor.data[first // weights * nbytes : -(-(first + count) // weights) * nbytes]
+    values = replace(tensor, shape=(len(data) // nbytes * weights,), data=data).to_float32()
+    return values[first % weights :][:count]
+
+
+def html(title: str, region: Region, rows: list[Line]) -> str:
+    cell = "text-align:left;vertical-align:top;padding:1px 12px 1px 0"
+    code = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
+
+    def table_row(line: Line) -> str:
+        raw = region.data[line.start : min(line.end, line.start + LONGEST)]
+        step, between = (line.step, "  ") if line.step else (WIDTH, "\n")
+        digits = between.join(raw[at : at + step].hex(" ") for at in range(0, len(raw), step))
+        digits += f"\n… {line.end - line.start:,} bytes in all" if line.end - line.start > LONGEST else ""
+        tint = COLORS[TINTS.get(line.role.split()[-1], "green")]
+        return (
+            f'<tr style="background:none"><td style="{cell};{code};text-align:right">{line.start:,}</td>'
+            f'<td style="{cell};{code};white-space:pre;width:50ch"><span style="background:{tint}48">'
+            f'{digits}</span></td><td style="{cell};white-space:nowrap">{escape(line.role)}</td>'
+            f'<td style="{cell};{code};overflow-wrap:anywhere;white-space:pre-wrap">'
+            f"{escape(printable(line.meaning))}</td></tr>"
+        )
+
+    heads = "".join(
+        f'<th style="{cell};font-weight:normal;opacity:0.7;{style}">{text}</th>'
+        for text, style in (
+            ("offset", "text-align:right;width:90px"),
+            ("bytes, in hexadecimal", "white-space:nowrap"),
+            ("field", "width:115px"),
+            ("meaning", ""),
+        )
+    )
+    return as_text(
+        f'<b style="overflow-wrap:anywhere">{escape(printable(title))}</b>'
+        '<table style="border-collapse:collapse;margin:0 0 6px;width:100%;table-layout:auto">'
+        f"<tr>{heads}</tr>{''.join(map(table_row, rows))}</table>"
+    )
+
+
+def _meaning(field: Field, region: Region) -> str:
+    if field.role in ("value type", "item type"):
+        return f"{field.value}: {ValueType(field.value).name}"
+    if field.role == "type":
+        return f"{field.value}: {TYPE_NAMES.get(field.value, 'unknown')}"
+    if field.role == "offset":
+        return f"{field.value:,} from the start of the data"
+    if field.role == "dimension":
+        is_first = field is next(other for other in region.fields if other.role == "dimension")
+        return f"{field.value:,}{' (the length of a row)' if is_first else ''}"
+    return f"{field.value:,}" if type(field.value) is int else brief(field.value, 120)
+
+
+def _item_type(region: Region) -> ValueType:
+    return ValueType(region.fields[-3].value)  # an array ends with: item type, item count, items
+
+
+@lru_cache(maxsize=4)
+def _string_edges(region: Region) -> np.ndarray:
+    """Where each string of an array begins. Nothing says so: one must add up all the lengths before it."""
+    items = region.fields[-1]
+    sizes = [8 + len(text.encode("utf-8", "surrogateescape")) for text in items.value]
+    return items.start + np.cumsum([0, *sizes])
+
+
+def _item_lines(region: Region, first: int) -> Iterator[Line]:
+    items, kind = region.fields[-1], _item_type(region)
+    for index, value in enumerate(items.value[first : first + PAGE], first):
+        if kind == ValueType.STRING:
+            start, end = map(int, _string_edges(region)[index : index + 2])
+            yield Line(start, start + 8, "length", f"{end - start - 8:,}")
+            start += 8
+        else:
+            size = struct.calcsize(SCALARS[kind])
+            start, end = items.start + index * size, items.start + (index + 1) * size
+        yield Line(start, end, f"item {index:,}", brief(value, 120))
+
+
+def _byte_lines(region: Region, start: int, role: str) -> Iterator[Line]:
+    is_text = bool(region.fields) and isinstance(region.fields[-1].value, str)
+    for at in range(start, min(start + PAGE * WIDTH, region.end), WIDTH):
+        end = min(at + WIDTH, region.end)
+        yield Line(at, end, role, region.data[at:end].decode(errors="replace") if is_text else "")
+
+
+def _value_lines(tensor: Tensor, first: int) -> Iterator[Line]:
+    weights, nbytes = BLOCKS[tensor.type]
+    count = weights if weights > 1 else min(4, WIDTH // nbytes)  # values on a line
+    first -= first % weights
+    for index in range(first, min(first + count * (PAGE if weights == 1 else 2), tensor.size), count):
+        stop = min(index + count, tensor.size)
+        try:
+            values = decoded(tensor, index, stop - index)
+            meaning = " ".join(f"{value:8.4g}" for value in values[:4]) + (" …" if count > 4 else "")
+        except LlamalabError:
+            meaning = f"{tensor.type} cannot be decoded"
+        place: Any = np.unravel_index(index, tensor.shape) if tensor.shape else ()
+        role = f"{f'block of {weights} from ' if weights > 1 else ''}[{', '.join(map(str, place))}]"
+        start, end = (tensor.offset + at // weights * nbytes for at in (index, stop))
+        yield Line(start, end, role, meaning, nbytes if weights == 1 else 0)

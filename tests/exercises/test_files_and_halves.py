@@ -1,0 +1,52 @@
+"""Lessons 02 and 09: their solutions against other people's code, and the claims that no cell computes."""
+
+import shutil
+
+import gguf
+import numpy as np
+
+import llamalab
+from llamalab.exercises.lesson02 import aligned, count_parameters, read_header
+from llamalab.exercises.lesson09 import decode_half, weight_bytes
+from tests.support import tiny_path
+
+
+def test_the_solutions_agree_with_the_gguf_package(tmp_path):
+    path = llamalab.convert(tiny_path(), tmp_path / "half.gguf", "f16")
+    reader = gguf.GGUFReader(path)
+    counts = tuple(reader.fields[f"GGUF.{key}"].contents() for key in ("version", "tensor_count", "kv_count"))
+    shapes = {tensor.name: tensor.data.shape for tensor in reader.tensors}
+    assert read_header(path.read_bytes()) == counts
+    assert count_parameters(shapes) == sum(tensor.n_elements for tensor in reader.tensors)
+    assert weight_bytes(shapes, 16) == sum(tensor.n_bytes for tensor in reader.tensors)
+    assert all(aligned(offset, 32) == gguf.GGUFWriter.ggml_pad(offset, 32) for offset in range(100))
+
+
+def test_every_half():
+    expected = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    assert np.array_equal([decode_half(bits) for bits in range(2**16)], expected, equal_nan=True)
+
+
+def test_which_flipped_bits_the_reply_survives(default_model, tmp_path):
+    copy = shutil.copyfile(default_model.file.path, tmp_path / "copy.gguf")
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    healthy = llamalab.load(copy).generate(question, temperature=0, max_tokens=8).ids
+    ids = default_model.tokenizer.encode_chat(question) + healthy[:-1]
+    for name, bit, survives in [("ffn_down", 15, True), ("ffn_down", 14, False), ("attn_q", 14, True)]:
+        weight = np.memmap(copy, "<u2", "r+", default_model.file.tensors[f"blk.0.{name}.weight"].offset, 1)
+        weight ^= 1 << bit
+        best = llamalab.load(copy).logits(ids)[-len(healthy) :].argmax(axis=1)
+        weight ^= 1 << bit
+        assert (best.tolist() == healthy) == survives
+
+
+def test_only_subnormals_lack_the_mark_of_bf16(default_model):
+    for tensor in default_model.file.tensors.values():
+        if tensor.type == "F16":
+            bits = tensor.data.view(np.uint16)
+            assert not (bits[bits % 8 != 0] & 0x7C00).any()
+
+
+def test_token_0_ends_the_text(default_model):
+    assert default_model.file.metadata["tokenizer.ggml.tokens"][0] == "<|endoftext|>"
+    assert 0 in default_model.tokenizer.stop_ids
