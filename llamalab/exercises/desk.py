@@ -79,7 +79,11 @@ def hint(name: str) -> Note:
     hints = find(name).hints
     _hints_given[name] += 1
     given = hints[: _hints_given[name]]
-    more = "Run this again for another." if len(given) < len(hints) else f"`exercises.solution({name!r})`"
+    more = (
+        "Run this again for another."
+        if len(given) < len(hints)
+        else f"To see an answer: `exercises.solution({name!r})`"
+    )
     return Note(f"Hint {len(given)} of {len(hints)}", "\n".join([*given, more]))
 
 

@@ -29,6 +29,7 @@ class Exercise:
     cases: Callable[[], Iterable[tuple[Any, ...]]]  # fresh arguments for each call, the simplest first
     mistakes: Mapping[Function, str] = field(default_factory=dict)  # a wrong answer, and what to tell it
     observe: Function = call  # (function, *arguments) -> what to compare, if not what the function returns
+    observed: str = "gave"  # how to say that: "your function gave ..."
     rtol: float = 1e-5
     atol: float = 1e-8
 
@@ -53,7 +54,7 @@ def judge(exercise: Exercise, answer: Function) -> tuple[Status, str]:
     if not wrong:
         return "passed", f"Right on all {len(right)} cases."
     first = wrong[0]
-    evidence = _evidence(theirs[first], right[first])
+    evidence = _evidence(exercise, theirs[first], right[first])
     known = [(_run(exercise, mistake), hint) for mistake, hint in exercise.mistakes.items()]
     # Best is a mistake that explains every case. An answer with two mistakes may match on one case only.
     for cases in (range(len(right)), [first] if theirs[first].error is None else []):
@@ -105,7 +106,7 @@ def _same(one: Any, other: Any, rtol: float, atol: float) -> bool:
         return False
 
 
-def _evidence(theirs: Outcome, right: Outcome) -> str:
+def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome) -> str:
     given = f"Given `{', '.join(map(_shown, theirs.arguments))}`, your function"
     if theirs.error:
         return f"{given} raised `{type(theirs.error).__name__}: {theirs.error}`."
@@ -116,7 +117,7 @@ def _evidence(theirs: Outcome, right: Outcome) -> str:
     shapes = [getattr(outcome.value, "shape", None) for outcome in (theirs, right)]
     if None not in shapes and shapes[0] != shapes[1]:
         return f"{given} gave the shape `{shapes[0]}`, and it should be `{shapes[1]}`."
-    return f"{given} gave `{_shown(theirs.value)}`, and it should give `{_shown(right.value)}`."
+    return f"{given} {exercise.observed} `{_shown(theirs.value)}`. It should be `{_shown(right.value)}`."
 
 
 def _shown(value: Any) -> str:

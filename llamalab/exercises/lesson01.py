@@ -1,11 +1,14 @@
 """Lesson 01, First words: softmax, and the greedy loop."""
 
 from collections.abc import Iterator
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from llamalab.exercises.exercise import Exercise
+from llamalab.model.model import Model
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -61,7 +64,7 @@ def softmax(logits):
 )
 
 
-def greedy(model: Any, ids: list[int], max_tokens: int) -> list[int]:
+def greedy(model: "Model", ids: list[int], max_tokens: int) -> list[int]:
     reply: list[int] = []
     for _ in range(max_tokens):
         best = int(model.logits(ids + reply)[-1].argmax())
@@ -71,4 +74,75 @@ def greedy(model: Any, ids: list[int], max_tokens: int) -> list[int]:
     return reply
 
 
-EXERCISES = [SOFTMAX]
+class ToyModel:
+    """Ten tokens, of which 0 stops. It predicts the last digit of 1 + the sum of all its ids."""
+
+    tokenizer = SimpleNamespace(stop_ids=frozenset({0}))
+
+    def __init__(self) -> None:
+        self.calls = 0
+
+    def logits(self, ids: Any, cache: list[int] | None = None) -> np.ndarray:
+        self.calls += 1
+        if self.calls > 1000:
+            raise RuntimeError("the loop has gone round 1,000 times, and seems never to end")
+        past = [] if cache is None else cache
+        past.extend(ids)
+        return np.eye(10, dtype=np.float32)[(1 + np.cumsum(past)[-len(ids) :]) % 10]
+
+    def new_cache(self) -> list[int]:
+        return []
+
+    def __repr__(self) -> str:
+        return "<toy model: next is (1 + sum(ids)) % 10, and 0 stops>"
+
+
+def _greedy_cases() -> Iterator[tuple[ToyModel, list[int], int]]:
+    for ids, max_tokens in [([1, 2], 4), ([2, 2], 6), ([4, 5], 3), ([7], 1), ([1, 2], 0)]:
+        yield ToyModel(), ids, max_tokens
+
+
+def _slipped(slip: str, model: Any, ids: list[int], max_tokens: int) -> list[int]:
+    """The greedy loop, with one thing wrong."""
+    reply: list[int] = []
+    for _ in range(max_tokens + (slip == "one more")):
+        fed = {"no feedback": ids, "last only": reply[-1:] or ids}.get(slip, ids + reply)
+        best = int(model.logits(fed)[0 if slip == "first row" else -1].argmax())
+        if best in model.tokenizer.stop_ids and slip != "no stop":
+            reply += [best] * (slip == "keeps stop")
+            break
+        reply.append(best)
+    if slip == "appends":
+        ids += reply
+    return ids + reply if slip == "with prompt" else reply
+
+
+GREEDY = Exercise(
+    solution=greedy,
+    starter='''
+def greedy(model, ids, max_tokens):
+    """The ids of the reply alone: at most max_tokens of them, and no stop token."""
+    raise NotImplementedError
+''',
+    hints=[
+        "Start with `reply = []`. Each time round, give the model `ids + reply`.",
+        "The next token is `int(model.logits(ids + reply)[-1].argmax())`.",
+        "If that token is in `model.tokenizer.stop_ids`, `break` before you append it.",
+    ],
+    cases=_greedy_cases,
+    mistakes={
+        partial(_slipped, slip): hint
+        for slip, hint in {
+            "no feedback": "The model sees the same prompt each time. Give it the reply so far as well.",
+            "last only": "The model got only the newest token. It remembers nothing: give it them all.",
+            "first row": "You read the first row of the logits. The prediction that you need is in the last.",
+            "no stop": "The loop goes on past a stop token. Look for it in `model.tokenizer.stop_ids`.",
+            "keeps stop": "The stop token is a signal, and no part of the reply. Stop before you append it.",
+            "with prompt": "You returned the prompt too. Return only the new ids.",
+            "one more": "The reply is one token too long. `max_tokens` is the most that it may have.",
+            "appends": "You added to the caller's list. `ids + reply` makes a new one.",
+        }.items()
+    },
+)
+
+EXERCISES = [SOFTMAX, GREEDY]

@@ -5,7 +5,7 @@ as they were. The background is opaque: a saved picture cannot know which theme 
 """
 
 import io
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -56,7 +56,7 @@ def panel(ax: Axes | None, size: tuple[float, float] = SIZE) -> tuple[Figure, Ax
         return subplots(size=size)
     if not isinstance(ax, Axes):
         raise LlamalabError(f"ax must be one matplotlib Axes, not {brief(ax)}.")
-    return cast(Figure, ax.figure.figure), ax  # the second step leads out of a subfigure
+    return ax.figure.figure, ax  # the second step leads out of a subfigure
 
 
 def dress(ax: Axes) -> None:

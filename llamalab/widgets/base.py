@@ -37,6 +37,8 @@ def row(*children: Any) -> Any:
 class Picture(ipywidgets.Image):
     """One figure, kept and drawn again. Change its artists, then call `redraw`."""
 
+    value: bytes
+
     def __init__(self, figure: Figure) -> None:
         layout = {"width": f"{screen_width(figure)}px", "max_width": "100%", "object_fit": "contain"}
         super().__init__(format="png", layout=layout)
@@ -46,6 +48,10 @@ class Picture(ipywidgets.Image):
         """Placing the axes is half the work, so it is done the first time and then only on request."""
         self.figure.set_layout_engine("constrained" if layout or not self.value else "none")
         self.value = png(self.figure, quick=True)
+
+    def as_html(self) -> str:
+        """For a snapshot that mixes the picture with text."""
+        return _image(png(self.figure), screen_width(self.figure))
 
 
 class Panel(ipywidgets.VBox):
@@ -106,8 +112,9 @@ class Panel(ipywidgets.VBox):
             self._guarded(work)()
             self._update_snapshots()
 
-        self._thread = threading.Thread(target=run, daemon=True)
-        self._thread.start()
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        self._thread = thread
 
     def _snapshot(self) -> bytes | str:
         """What a reader with no kernel sees: a PNG, or HTML. By default, the pictures and HTML parts."""
@@ -126,7 +133,7 @@ class Panel(ipywidgets.VBox):
             bundle["image/png"], snapshot = base64.b64encode(snapshot).decode(), _image(snapshot, 760)
         bundle["text/html"] = (
             f'<style>{HIDE_DEAD_VIEW}</style><div class="llamalab-snapshot llamalab-{self.model_id}">'
-            f'{snapshot}<div style="opacity:0.7"><i>A snapshot. Run this cell to use it.</i></div></div>'
+            f'<div style="opacity:0.7"><i>A snapshot. Run this cell to use it.</i></div>{snapshot}</div>'
         )
         return bundle
 

@@ -1,0 +1,201 @@
+"""Lesson 04, Live generation: top-p, min-p and stop strings."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import numpy as np
+
+from llamalab.exercises.exercise import Exercise
+
+RESCALE = "The right tokens are left, but they no longer sum to 1. Divide by their sum."
+
+
+def top_p(probabilities: np.ndarray, p: float) -> np.ndarray:
+    order = np.argsort(-probabilities)  # the likeliest first
+    before = np.cumsum(probabilities[order]) - probabilities[order]  # the total of the likelier tokens
+    kept = probabilities.copy()
+    kept[order[before >= p]] = 0  # those had reached p without this token
+    return kept / kept.sum()
+
+
+def _top_p_cases() -> Iterator[tuple[np.ndarray, float]]:
+    yield np.array([0.15, 0.5, 0.05, 0.3]), 0.7
+    yield np.array([0.02, 0.08, 0.9]), 0.5
+    yield np.array([0.25, 0.0625, 0.5, 0.1875]), 0.75  # reached exactly
+    yield np.array([0.25, 0.625, 0.125]), 1.0
+    yield np.random.default_rng(0).dirichlet(np.ones(50)), 0.9
+
+
+def _top_p_slipped(slip: str, probabilities: np.ndarray, p: float) -> np.ndarray:
+    order = np.argsort(probabilities if slip == "ascending" else -probabilities)
+    order = np.arange(len(order)) if slip == "unsorted" else order
+    ranked = probabilities[order]
+    total = np.cumsum(ranked)
+    keep = {"short": total <= p, "shorter": total < p, "past": total - ranked <= p}
+    ranked = ranked * keep.get(slip, total - ranked < p)
+    kept = ranked if slip == "left sorted" else ranked[np.argsort(order)]
+    return kept if slip == "not rescaled" else kept / kept.sum()
+
+
+TOP_P = Exercise(
+    solution=top_p,
+    starter='''
+def top_p(probabilities, p):
+    """(n,) -> (n,). Keep the fewest likeliest tokens whose total is at least p."""
+    raise NotImplementedError
+''',
+    hints=[
+        "`order = np.argsort(-probabilities)` has the likeliest id first. `np.cumsum` gives running totals.",
+        "A token stays if the tokens ahead of it, without it, total less than `p`.",
+        "Copy the array, set `kept[order[too_late]] = 0`, and divide by the sum.",
+    ],
+    cases=_top_p_cases,
+    mistakes={
+        partial(_top_p_slipped, slip): hint
+        for slip, hint in {
+            "short": "You cut the token that carries the total past `p`. It stays, or nothing might be left.",
+            "shorter": "Your tokens total less than `p`. Keep the one that reaches it, too.",
+            "past": "When the total is exactly `p`, that is enough. You kept one token more.",
+            "unsorted": "You added up in the order of the ids. Begin with the likeliest token.",
+            "ascending": "`np.argsort` puts the smallest first, so you kept the least likely tokens.",
+            "left sorted": "The result is still sorted. Put each probability back in its token's place.",
+            "not rescaled": RESCALE,
+        }.items()
+    },
+)
+
+
+def min_p(probabilities: np.ndarray, p: float) -> np.ndarray:
+    kept = np.where(probabilities >= p * probabilities.max(), probabilities, 0)
+    return kept / kept.sum()
+
+
+def _min_p_cases() -> Iterator[tuple[np.ndarray, float]]:
+    yield np.array([0.15, 0.5, 0.05, 0.3]), 0.2
+    yield np.array([0.125, 0.5, 0.3125, 0.0625]), 0.25  # one is exactly at the bar
+    yield np.array([0.25, 0.625, 0.125]), 0.0
+    yield np.random.default_rng(0).dirichlet(np.ones(50)), 0.3
+
+
+def _rescaled(kept: np.ndarray) -> np.ndarray:
+    return kept / kept.sum()
+
+
+MIN_P = Exercise(
+    solution=min_p,
+    starter='''
+def min_p(probabilities, p):
+    """(n,) -> (n,). Keep the tokens that are at least p times as likely as the best."""
+    raise NotImplementedError
+''',
+    hints=[
+        "The bar is `p * probabilities.max()`. No sorting is needed.",
+        "`np.where`, then divide by the sum.",
+    ],
+    cases=_min_p_cases,
+    mistakes={
+        lambda x, p: _rescaled(
+            x * (x >= p)
+        ): "You used `p` as the bar. The bar is `p` times the best probability.",
+        lambda x, p: _rescaled(x * (x > p * x.max())): "A token exactly at the bar stays: use `>=`.",
+        lambda x, p: x * (x >= p * x.max()): RESCALE,
+        lambda x, p: _rescaled(x[x >= p * x.max()]): (
+            "You removed tokens, so the ids of the rest have moved. Set them to 0 instead."
+        ),
+    },
+)
+
+
+def stop_at(pieces: "Iterable[str]", stop: str) -> "Iterator[str]":
+    held = ""
+    for piece in pieces:
+        held += piece
+        if stop in held:
+            yield held[: held.index(stop)]
+            return
+        # Hold back the longest ending that could still grow into `stop`.
+        safe = next(at for at in range(len(held) + 1) if stop.startswith(held[at:]))
+        yield held[:safe]
+        held = held[safe:]
+    yield held  # the text is over, so it was a false alarm
+
+
+def _stop_at_cases() -> Iterator[tuple[list[str], str]]:
+    yield ["Paris", ".", " It", " is"], "."
+    yield ["Yes", ".\n", "Q", ":", " Why"], "\nQ:"
+    yield ["a", "\nQ", "uiet", " day"], "\nQ:"
+    yield ["The", " end", "\n"], "\nQ:"
+    yield ["x", "a", "a", "a", "b", "y"], "aab"
+
+
+def _shown_by_then(function: Callable[..., Iterable[str]], pieces: list[str], stop: str) -> list[str]:
+    """The text on the screen each time that `function` asks for a piece after the first, and at the end."""
+    screen, moments = [""], []
+
+    def source() -> Iterator[str]:
+        for piece in pieces:
+            yield piece
+            moments.append("".join(screen))
+
+    for text in function(source(), stop):
+        screen.append(text)
+    return [*moments, "".join(screen)]
+
+
+def _stop_at_slipped(slip: str, pieces: Iterable[str], stop: str) -> Iterator[str]:
+    held = ""
+    for piece in pieces:
+        held += piece
+        if stop in held:
+            yield held[: held.index(stop) + len(stop) * (slip == "keeps stop")]
+            return
+        safe = next(at for at in range(len(held) + 1) if stop.startswith(held[at:]))
+        safe = {"each piece": len(held), "holds all": 0, "fixed": max(len(held) - len(stop) + 1, 0)}.get(
+            slip, safe
+        )
+        yield held[:safe]
+        held = held[safe:]
+    if slip != "no flush":
+        yield held
+
+
+def _stop_at_too_late(pieces: Iterable[str], stop: str) -> Iterator[str]:
+    text = ""
+    for piece in pieces:
+        shown, text = len(text), text + piece
+        yield text.split(stop)[0][shown:]
+        if stop in text:
+            return
+
+
+STOP_AT = Exercise(
+    solution=stop_at,
+    starter='''
+def stop_at(pieces, stop):
+    """Yield the text before `stop`, each part as soon as it is safe to show."""
+    raise NotImplementedError
+''',
+    hints=[
+        "Keep a string `held` of what has come in and not gone out. Add each piece, and look for `stop`.",
+        "Not there? Find the first `at` for which `stop.startswith(held[at:])`. Before that is safe.",
+        "When the pieces run out, yield whatever is still held.",
+    ],
+    cases=_stop_at_cases,
+    observe=_shown_by_then,
+    observed="left on the screen, piece by piece,",
+    mistakes={
+        _stop_at_too_late: "You stop in the right place, but the start of `stop` is already on the screen.",
+        **{
+            partial(_stop_at_slipped, slip): hint
+            for slip, hint in {
+                "each piece": "You look inside each piece, but a stop string can be spread over several.",
+                "keeps stop": "The stop string itself should not be shown.",
+                "holds all": "The text is right, but it all comes at the end. Yield what is safe as you go.",
+                "fixed": "You hold back more than you need. Hold only an ending that `stop` starts with.",
+                "no flush": "When the pieces run out, what you are holding is lost. Yield it after the loop.",
+            }.items()
+        },
+    },
+)
+
+EXERCISES = [TOP_P, MIN_P, STOP_AT]

@@ -1,0 +1,81 @@
+"""What a learner sees, and that the solutions of lessons 01 and 04 are right."""
+
+import numpy as np
+import pytest
+
+from llamalab import exercises
+from llamalab.backends.sampling import Sampler
+from llamalab.exercises import lesson01, lesson04
+from tests.support import distance, expected, refused, tiny
+
+
+def in_place(logits):
+    logits -= logits.max(axis=-1, keepdims=True)
+    return lesson01.softmax(logits)
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (lambda x: None, "Is a `return` missing"),
+        (lambda x: x.nope, "raised `AttributeError"),
+        (lambda x: x[:1], "the shape `(1,)`, and it should be `(3,)`"),
+        (lambda x: "<b>", "gave `'<b>'`"),
+        (in_place, "changed its argument"),
+    ],
+)
+def test_an_unusual_mistake_gets_the_evidence(answer, message):
+    verdict = exercises.check("softmax", answer)
+    assert not verdict and message in verdict.message and "<b>&#x27;" not in verdict._repr_html_()
+    assert exercises.results()["softmax"] == "failed"
+
+
+def test_working_prefers_the_learners_function(capsys):
+    def mine(x):
+        return np.exp(x - np.logaddexp.reduce(x.astype(float), axis=-1, keepdims=True))
+
+    assert exercises.working("softmax", mine) is mine and exercises.results()["softmax"] == "passed"
+    assert exercises.working("softmax", np.exp) is lesson01.softmax
+    assert "your softmax" in capsys.readouterr().out
+
+
+def test_hints_come_one_at_a_time():
+    notes = [exercises.hint("greedy").message for _ in range(4)]
+    assert [sum(hint in note for hint in lesson01.GREEDY.hints) for note in notes] == [1, 2, 3, 3]
+
+
+def test_bad_calls():
+    with refused("no exercise 'sofmax'.*softmax"):
+        exercises.hint("sofmax")
+    with refused("function itself"):
+        exercises.check("softmax", np.ones(3))
+
+
+def test_an_endless_loop_is_reported():
+    def endless(model, ids, max_tokens):
+        while True:
+            model.logits(ids)
+
+    assert "never to end" in exercises.check("greedy", endless).message
+
+
+def test_lesson_01_solutions_run_a_model():
+    model, (ids, logits) = tiny(), expected()
+    assert distance(model.with_ops(softmax=lesson01.softmax).logits(ids), logits) < 1e-3
+    prompt = ids[:5].tolist()
+    assert lesson01.greedy(model, prompt, 8) == model.generate(prompt, temperature=0, max_tokens=8).ids
+
+
+@pytest.mark.parametrize("p", [0.05, 0.5, 0.95])
+def test_lesson_04_filters_agree_with_the_sampler(p):
+    logits = 3 * np.random.default_rng(1).standard_normal(500).astype(np.float32)
+    for ours, sampler in [(lesson04.top_p, Sampler(top_p=p)), (lesson04.min_p, Sampler(min_p=p))]:
+        odds = sampler.odds(logits)
+        np.testing.assert_allclose(ours(lesson01.softmax(logits), p), odds / odds.sum(), rtol=1e-5)
+
+
+def test_stop_at_agrees_with_split():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        pieces = ["".join(random.choice(list("ab"), random.integers(4))) for _ in range(5)]
+        assert "".join(lesson04.stop_at(pieces, "aab")) == "".join(pieces).split("aab")[0]
