@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,17 @@ class LlamalabWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, LlamalabWarning, stacklevel=2)
+
+
+@contextmanager
+def about(file: str) -> Iterator[None]:
+    """Put the file's name on an error from code that does not know it."""
+    try:
+        yield
+    except LlamalabError as error:
+        if file in str(error):
+            raise
+        raise LlamalabError(f"{file}: {error}") from None
 
 
 def brief(value: object, limit: int = 80) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from llamalab import rope
-from llamalab._errors import LlamalabError, brief
+from llamalab._errors import LlamalabError, about, brief
 from llamalab.files.blocks import Array
 from llamalab.files.metadata import Metadata
 from llamalab.files.tensor import Tensor
@@ -47,11 +47,9 @@ def rope_from_gguf(metadata: Metadata, tensors: Mapping[str, Tensor]) -> rope.Se
     rotated_size = keys.count("rope.dimension_count", head_size)
     theta = keys.real("rope.freq_base", 10_000.0, above=0)
     trained_context = keys.count("context_length", None)
-    try:
+    with about(metadata.file):
         scaling = _scaling(keys, tensors, rotated_size, theta)
         return rope.Settings(head_size, rotated_size, theta, scaling, trained_context)
-    except LlamalabError as error:
-        raise error if metadata.file in str(error) else LlamalabError(f"{metadata.file}: {error}") from None
 
 
 def _scaling(keys: Metadata, tensors: Mapping[str, Tensor], rotated_size: int, theta: float) -> rope.Scaling:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 from llamalab._display import html_table, size_text
-from llamalab._errors import LlamalabError, brief, warn
+from llamalab._errors import LlamalabError, about, brief, warn
 from llamalab._memory import require_memory
 from llamalab.backends.contract import Value
 from llamalab.files.blocks import DECODERS
@@ -133,7 +133,8 @@ def read_weights(file: GGUFFile, config: Config) -> Weights:
             raise LlamalabError(
                 f"{name} in {file.path.name} has the shape {tensor.shape}, but should have {shape}."
             )
-        return tensor if len(shape) == 2 else tensor.to_float32()
+        with about(file.path.name):
+            return tensor if len(shape) == 2 else tensor.to_float32()
 
     def bias(name: str, outputs: int) -> Value:
         return take(f"{name}.bias", outputs) if f"{name}.bias" in unused else None
@@ -194,7 +195,8 @@ def in_memory(weights: Weights, everything: bool, file: str) -> Weights:
     nbytes, mapped = sum(4 * w.size for w in chosen), weights.nbytes - sum(w.nbytes for w in chosen)
     advice = 'Load it with weights="native".' if everything else "Choose a smaller model, or a Q4_K_M file."
     require_memory(nbytes, f"{file}{', expanded to F32,' if chosen else ''}", advice, mapped)
-    result = transformed(weights, lambda weight: expanded(weight) if must_expand(weight) else weight)
+    with about(file):
+        result = transformed(weights, lambda weight: expanded(weight) if must_expand(weight) else weight)
     if chosen and not everything:
         types = ", ".join(sorted({weight.type for weight in chosen}))
         warn(f"{file} has {types} tensors, now expanded to F32, which take {size_text(nbytes)} of memory.")

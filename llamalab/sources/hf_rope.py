@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from llamalab import rope
-from llamalab._errors import LlamalabError, brief, warn
+from llamalab._errors import LlamalabError, about, brief, warn
 from llamalab.files.metadata import Metadata
 from llamalab.sources.hf_defaults import defaults_for
 
@@ -34,11 +34,9 @@ def rope_from_config(config: Metadata) -> rope.Settings:
         )
         share = keys.real("partial_rotary_factor", 1.0, above=0, most=1)
         rotated_size = keys.count("rotary_dim", int(head_size * share))
-    try:
+    with about(config.file):
         theta, trained_context = keys.real("rope_theta", above=0), keys.count("max_position_embeddings", None)
         return rope.Settings(head_size, rotated_size, theta, _scaling(keys), trained_context)
-    except LlamalabError as error:
-        raise error if config.file in str(error) else LlamalabError(f"{config.file}: {error}") from None
 
 
 def _flattened(config: Metadata) -> Metadata:

@@ -22,6 +22,10 @@ def gguf_path(source: Any) -> Path:
     return downloaded_gguf(address) if address.file else _converted_repository(address)
 
 
+def converted_path(address: hub.Address) -> Path:
+    return home() / "models" / f"{address.repository}.gguf"
+
+
 def _converted_repository(address: hub.Address) -> Path:
     def make(workshop: Path) -> Path:
         say(f"Downloading {address.repository}. This happens once.")
@@ -29,7 +33,7 @@ def _converted_repository(address: hub.Address) -> Path:
         name = address.repository.partition("/")[2]
         return _convert(workshop, workshop, name, "f16" if address == DEFAULT_MODEL else None)
 
-    return made_once(home() / "models" / f"{address.repository}.gguf", make)
+    return made_once(converted_path(address), make)
 
 
 def _converted_folder(folder: Path) -> Path:
