@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import llamalab
+from llamalab.files.tensor import Tensor
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -93,3 +94,15 @@ def python(*arguments, env=None, **options):
     environment = os.environ | {"PYTHONIOENCODING": "utf-8"} | (env or {})
     options = {"capture_output": True, "encoding": "utf-8", "timeout": 600, "cwd": ROOT} | options
     return subprocess.run([sys.executable, *map(str, arguments)], env=environment, **options)
+
+
+def random_matrix(kind, rows, columns, seed=0):
+    """Random bytes in a block format, as (a Tensor, the gguf package's values for it). All are finite."""
+    ggml_type = gguf.GGMLQuantizationType[kind]
+    weights, nbytes = gguf.GGML_QUANT_SIZES[ggml_type]
+    count = rows * columns // weights
+    blocks = np.random.default_rng(seed).integers(1, 256, (40 * count + 400, nbytes), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, ggml_type)).max(axis=1)
+    data = blocks[(largest > 1e-3) & (largest < 100)][:count].reshape(rows, -1)
+    return Tensor("random", (rows, columns), kind, 0, data.reshape(-1)), gguf.dequantize(data, ggml_type)

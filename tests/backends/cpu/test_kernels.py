@@ -1,0 +1,82 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from llamalab.backends import reference
+from llamalab.backends.cpu import backend as cpu
+from llamalab.backends.cpu.decoders import DECODERS
+from llamalab.files import blocks
+from llamalab.files.tensor import Tensor
+from tests.support import distance, expected, random_matrix, tiny, token_by_token
+
+OPS = cpu.Stepper(threads=3)
+IDS, LOGITS = expected()
+
+
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("kind", blocks.DECODERS)
+def test_each_format_against_gguf(kind):
+    assert DECODERS.keys() == blocks.DECODERS.keys()
+    for columns in (
+        (1, 31, 300, 768) if kind in ("F32", "F16", "BF16") else (768,) if "K" in kind else (32, 800)
+    ):
+        weight, values = random_matrix(kind, 211, columns)
+        np.testing.assert_array_equal(OPS.embed(weight, np.arange(211)[::-1].copy()), values[::-1])
+        for tokens in (1, 3, 67):
+            x = normal(tokens, columns)
+            assert distance(OPS.matmul(x, weight), x.astype(np.float64) @ values.T) < 1e-5
+
+
+def test_every_half_widens_exactly():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    row = Tensor("halves", (1, 2**16), "F16", 0, halves.view(np.uint8))
+    np.testing.assert_array_equal(OPS.embed(row, np.array([0]))[0], halves)
+
+
+def test_the_exponential_over_its_whole_range():
+    gate = np.concatenate([np.linspace(-80, 80, 20_001), [-1e30, -200, 200, 1e30, np.nan]]).astype(
+        np.float32
+    )[None]
+    np.testing.assert_allclose(
+        OPS.swiglu(gate, np.ones_like(gate)), reference.swiglu(gate.astype(float), 1), 1e-6, 1e-37
+    )
+
+
+def test_any_number_of_threads_gives_the_same_bits(monkeypatch):
+    results = []
+    for threads in ("1", "2", "7"):
+        monkeypatch.setenv("NUMBA_NUM_THREADS", threads)
+        model = tiny("qwen2-Q4_K_M", backend="numba")
+        results.append([model.logits(IDS).tobytes(), token_by_token(model, IDS[:9]).tobytes()])
+    assert results[0] == results[1] == results[2]
+
+
+def test_decoding_is_recorded_once_for_any_cache(monkeypatch):
+    recordings, record = [], cpu.record
+    monkeypatch.setattr(cpu, "record", lambda *args: recordings.append(args[1]) or record(*args))
+    model = tiny(backend="numba")
+    caches = model.new_cache(), model.new_cache()
+    for place, token in enumerate(IDS[:20]):
+        assert distance(model.logits([token], cache=caches[0])[0], LOGITS[place]) < 1e-4
+        model.logits([7], cache=caches[1])
+    assert recordings == [1]
+
+
+def test_working_memory_does_not_grow_with_the_prompt():
+    sizes = []
+    for tokens in (300, 3000):
+        model = tiny(backend="numba", context=4096)
+        model.generate([5] * tokens, max_tokens=1)
+        sizes.append(max(program.memory.nbytes for program in model._backend.programs.values()))
+    assert sizes[0] == sizes[1]
+
+
+def test_python_threads_can_share_a_model():
+    model, (ids, logits) = tiny("qwen2-Q4_K_M", backend="numba"), expected("qwen2-Q4_K_M")
+    with ThreadPoolExecutor(4) as pool:
+        errors = pool.map(lambda n: distance(token_by_token(model, ids[:n]), logits[:n]), range(1, 40))
+        assert max(errors) < 1e-4

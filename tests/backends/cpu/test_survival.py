@@ -1,0 +1,120 @@
+"""Faults here would end the process, so each case has a process of its own."""
+
+import os
+import platform
+import shutil
+
+import pytest
+
+from tests.support import ROOT, python
+
+pytestmark = pytest.mark.slow
+X86 = pytest.mark.skipif(
+    platform.machine().lower() not in ("x86_64", "amd64"), reason="needs an x86 processor"
+)
+START = """
+from tests.support import *
+model, (ids, logits) = tiny(backend="numba"), expected()
+def check():
+    assert distance(model.logits(ids), logits) < 1e-4 > distance(token_by_token(model, ids), logits)
+"""
+
+
+def survives(script, **environment):
+    run = python("-c", f"{script}\nprint('alive')", env=environment)
+    assert (run.returncode, run.stdout) == (0, "alive\n"), run.stderr
+    return run
+
+
+@X86
+@pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")])
+def test_older_processors(name, features):
+    from llamalab.backends.cpu.simd import TARGET
+
+    if features and "+avx2" not in TARGET[2]:
+        pytest.skip("this processor cannot run AVX2")
+    script = """
+check()
+from tests.backends.cpu import test_kernels
+test_kernels.test_every_half_widens_exactly()
+test_kernels.test_each_format_against_gguf("Q5_0")
+"""
+    survives(START + script, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+
+
+def test_two_python_threads_beside_numbas_workqueue():
+    script = """
+import numba
+from concurrent.futures import ThreadPoolExecutor
+assert numba.njit(parallel=True)(lambda x: x.sum())(np.ones(9)) == 9
+assert numba.threading_layer() == "workqueue"
+list(ThreadPoolExecutor(2).map(lambda _: check(), range(8)))
+"""
+    survives(START + script, NUMBA_THREADING_LAYER="workqueue")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child():
+    survives(START + "check()\nif not os.fork():\n    check()\n    os._exit(0)\nassert os.wait()[1] == 0")
+
+
+@pytest.mark.default_model
+def test_an_interrupt_lands_inside_a_chunk_and_leaves_the_model_usable():
+    survives("""
+import _thread, threading, llamalab, numpy as np
+from llamalab.backends.cpu import replay
+model = llamalab.load(backend="numba")
+cache = model.new_cache()
+before = model.logits([5] * 20)
+compiled, rounds = replay._compiled, []
+def interrupting(*args):
+    if threading.current_thread() is threading.main_thread():
+        rounds.append(compiled(replay.work)(*args))
+        if len(rounds) == 2:
+            _thread.interrupt_main()
+        return rounds[-1]
+    return compiled(replay.work)(*args)
+replay._compiled = lambda function: interrupting if function is replay.work else compiled(function)
+try:
+    model.logits([7] * 2000, cache=cache)
+except KeyboardInterrupt:
+    assert rounds == [1, 1] and len(cache) == 0  # both rounds ended with work of the first chunk left
+else:
+    raise SystemExit("the interrupt was lost")
+replay._compiled = compiled
+assert np.array_equal(model.logits([5] * 20, cache=cache), before)
+""")
+
+
+def test_compiling_is_announced_once_and_follows_edits_in_other_files(tmp_path):
+    shutil.copytree(ROOT / "llamalab", tmp_path / "llamalab", ignore=shutil.ignore_patterns("__pycache__"))
+    script = f"""
+import sys; sys.path.insert(0, {str(tmp_path)!r})
+import numpy as np
+from llamalab.backends.cpu.backend import Stepper
+assert Stepper(1).scale(np.ones((1, 4), np.float32), 2.0).sum() == 8
+"""
+    notices = [survives(script).stderr.count("Compiling") for _ in range(2)]
+    with (tmp_path / "llamalab/backends/cpu/simd.py").open("a") as source:
+        source.write("# edited\n")
+    assert [*notices, survives(script).stderr.count("Compiling")] == [1, 0, 1]
+
+
+@X86
+def test_the_ir_compiles_for_arm(tmp_path):
+    script = """
+import re
+import llvmlite.binding as llvm
+from llamalab.backends.cpu import attention, matmul, replay
+llvm.initialize_all_targets(); llvm.initialize_all_asmprinters()
+arm = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
+kernels = [matmul.kernels_for(kind).matvec for kind in ("F16", "Q5_0", "Q6_K")] + [attention.panel_attention]
+assert all(kernel.address for kernel in kernels)
+for code in [kernel.compiled for kernel in kernels] + [replay._compiled(replay.work).code]:
+    ir = code.inspect_llvm()
+    assert "llvm.x86" not in ir and " asm " not in ir
+    module = llvm.parse_assembly(re.sub(r"(?m)^target .*", "", ir))
+    assembly = arm.emit_assembly(module)
+    assert re.search("fmla|ldaxr|ldadd", assembly) and "__extendhfsf2" not in assembly
+"""
+    survives(script, NUMBA_CACHE_DIR=str(tmp_path))

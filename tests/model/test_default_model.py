@@ -1,0 +1,65 @@
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import llamalab
+from tests.support import DEFAULT, distance, token_by_token
+
+PASSAGE = DEFAULT["passage"]
+pytestmark = pytest.mark.default_model
+
+
+def test_the_passage_matches_transformers_in_both_layouts(backend):
+    native, expanded = (llamalab.load(backend=backend, weights=weights) for weights in ("native", "f32"))
+    assert native.tokenizer.encode(PASSAGE["text"]) == PASSAGE["ids"]
+    logits = native.logits(PASSAGE["ids"])
+    top = np.take_along_axis(logits, np.array(PASSAGE["top_ids"]), axis=1)
+    assert top.shape == (489, 4) and np.abs(top - PASSAGE["top_logits"]).max() < 0.01
+    np.testing.assert_array_equal(logits, expanded.logits(PASSAGE["ids"]))
+    np.testing.assert_array_equal(
+        *(token_by_token(model, PASSAGE["ids"][:4]) for model in (native, expanded))
+    )
+    assert (native.weights.type, expanded.weights.nbytes) == ("F16", 4 * 134_515_008)
+
+
+def test_the_greedy_replies_match_transformers(backend):
+    model = llamalab.load(backend=backend)
+    for case in DEFAULT["greedy"]:
+        if not isinstance(case["prompt"], str):
+            assert model.tokenizer.render_chat(case["prompt"]) == case["rendered"]
+            assert model.tokenizer.encode_chat(case["prompt"]) == case["prompt_ids"]
+        result = model.generate(case["prompt"], temperature=0, max_tokens=40)
+        assert (result.ids, result.text) == (case["reply_ids"], case["reply"])
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"needs llama.cpp's {name} on PATH")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bf16", "q8_0", "q4_0", "Q4_K_M", "Q5_K_M"])
+def test_numba_matches_numpy_in_each_format(tmp_path, default_model, kind):
+    path = tmp_path / "model.gguf"
+    if kind.islower():
+        llamalab.convert(None, path, kind)
+    else:
+        subprocess.run(
+            [program("llama-quantize"), default_model.file.path, path, kind], check=True, capture_output=True
+        )
+    ids, model = PASSAGE["ids"][:70], llamalab.load(path, backend="numba")
+    logits = llamalab.load(path, backend="numpy").logits(ids)
+    assert distance(model.logits(ids), logits) < 1e-4
+    assert distance(token_by_token(model, ids), logits) < 1e-4
+    path.unlink()
+
+
+@pytest.mark.slow
+def test_llama_cpp_runs_the_file_that_we_write(default_model):
+    case = DEFAULT["greedy"][0]
+    options = ["-m", default_model.file.path, "-p", case["prompt"], "-n", "10", "--temp", "0", "-no-cnv"]
+    run = subprocess.run(
+        [program("llama-completion"), *options], capture_output=True, stdin=subprocess.DEVNULL
+    )
+    assert case["prompt"] + default_model.tokenizer.decode(case["reply_ids"][:10]) in run.stdout.decode()

@@ -1,0 +1,181 @@
+"""Downloads, against a stand-in for the Hub on this machine."""
+
+import hashlib
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub.constants
+import pytest
+
+import llamalab
+from llamalab.sources import rope_reader
+from llamalab.sources.locating import DEFAULT_MODEL
+from tests.support import DATA, distance, expected, public, python, refused, tiny_path
+
+LOAD = "import llamalab; print(llamalab.load(backend='numpy').config.blocks)"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        repository, _, name = self.path[1:].partition("/resolve/main/")
+        folder = self.server.repositories.get(repository)
+        if repository == "some/gated":
+            return self.answer(403, {"X-Error-Code": "GatedRepo"})
+        if folder is None:
+            return self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        if not (folder / name).is_file():
+            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        data = (folder / name).read_bytes()
+        headers = {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": "a" * 40}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            data = data[int(span[1]) : int(span[2] or len(data)) + 1]
+        self.answer(206 if span else 200, headers, len(data))
+        if self.command == "GET":
+            self.server.sent.append((name, len(data)))
+            if name == self.server.stall_on:
+                self.wfile.write(data[:1000])
+                self.server.stalled.set()
+                self.rfile.read(1)  # until the client has gone
+            else:
+                self.wfile.write(data)
+
+    do_GET = do_HEAD
+
+    def answer(self, status, headers, length=0):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": length}).items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+def point_at(port, monkeypatch):
+    url = f"http://127.0.0.1:{port}"
+    monkeypatch.setenv("HF_ENDPOINT", url)
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    constants = huggingface_hub.constants
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+    changes = dict(ENDPOINT=url, HUGGINGFACE_CO_URL_TEMPLATE=template, HF_HUB_OFFLINE=False)
+    for name, value in (changes | dict(HF_HUB_DISABLE_IMPLICIT_TOKEN=True)).items():
+        monkeypatch.setattr(constants, name, value)
+
+
+@pytest.fixture
+def hub(home, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.repositories = {
+            DEFAULT_MODEL.repository: DATA / "safetensors/qwen2",
+            "some/shards": DATA / "odd",
+            "some/ggufs": DATA / "tiny",
+        }
+        server.sent, server.stall_on, server.stalled = [], None, threading.Event()
+        point_at(server.server_port, monkeypatch)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def kept(home):
+    return [path.name for path in home.rglob("*") if path.is_file() and path.suffix != ".lock"]
+
+
+def test_the_default_model_is_fetched_once(hub, home):
+    ids, logits = expected("qwen2")
+    assert distance(llamalab.load(backend="numpy").logits(ids), logits) < 1e-4
+    assert kept(home) == ["SmolLM2-135M-Instruct.gguf"]
+    hub.repositories.clear()
+    assert llamalab.load(backend="numpy").weights.type == "F16"
+
+
+def test_two_processes_starting_together_download_once(hub):
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(lambda _: python("-c", LOAD), range(2)))
+    assert [run.stdout for run in runs] == ["2\n"] * 2, runs
+    assert [name for name, _ in hub.sent].count("model.safetensors") == 1
+
+
+def test_a_killed_download_is_not_used_and_can_be_finished(hub, home):
+    hub.stall_on = "model.safetensors"
+    with subprocess.Popen([sys.executable, "-c", LOAD]) as process:
+        stalled = hub.stalled.wait(120)
+        process.kill()
+    assert stalled and not list(home.rglob("*.gguf"))
+    hub.stall_on = None
+    assert llamalab.load(backend="numpy").config.blocks == 2
+    assert kept(home) == ["SmolLM2-135M-Instruct.gguf"]
+
+
+def test_a_full_disk(hub, home, monkeypatch):
+    usage = shutil.disk_usage(DATA)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=50_000))
+    with refused("50 kB of free space.*168 kB"):
+        llamalab.load()
+    assert not list(home.rglob("*.gguf"))
+
+
+def test_no_network(home, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        point_at(deaf.getsockname()[1], monkeypatch)
+        with refused(r"network is unavailable.*supply a file.*model\.gguf"):
+            llamalab.load()
+
+
+def test_files_shards_and_conversion(hub, tmp_path):
+    assert llamalab.load("hf://some/ggufs/phi3.gguf", backend="numpy").config.architecture == "phi3"
+    assert llamalab.load("hf://some/shards", backend="numpy").config.dim == 45
+    assert llamalab.load(llamalab.convert("hf://some/shards", tmp_path / "x", "f32")).weights.type == "F32"
+    assert sorted(os.listdir(tmp_path)) == ["home", "x"]  # noqa: PTH208
+
+
+def test_a_split_file(hub):
+    hub.repositories["some/split"] = public("formats")
+    address = "hf://some/split/stories260K-split-00002-of-00002.gguf"
+    assert llamalab.read_rope(address).head_size == 8
+    assert len(llamalab.load(address, backend="numpy").file.parts) == 2
+
+
+def test_read_rope_fetches_no_weights(hub, home, monkeypatch):
+    assert llamalab.read_rope("hf://some/shards") == llamalab.read_rope(DATA / "odd")
+    assert [name for name, _ in hub.sent] == ["config.json"]
+    monkeypatch.setattr(rope_reader, "FIRST_REQUEST_BYTES", 1000)
+    assert llamalab.read_rope("hf://some/ggufs/llama3-scaled.gguf") == llamalab.read_rope(
+        tiny_path("llama3-scaled")
+    )
+    assert sum(size for _, size in hub.sent) < 20_000 and not home.exists()
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("hf://some/gated", "is gated.*licence"),
+        ("hf://some/typo", "does not exist"),
+        ("hf://some/ggufs/absent.gguf", "has no file absent.gguf"),
+        ("hf://some/ggufs", "no file config.json.*FILE.gguf"),
+        ("hf://some", "not like hf://owner/repo"),
+        ("hf://some/ggufs/../../x.gguf", "not like hf://owner/repo"),
+        ("https://127.0.0.1/x.gguf", "write hf://"),
+    ],
+)
+def test_an_address_that_gives_nothing(hub, address, message):
+    for function in (llamalab.load, llamalab.read_rope):
+        with refused(message):
+            function(address)
+
+
+def test_an_error_page_is_not_kept(hub, home, tmp_path):
+    (tmp_path / "x.gguf").write_text("<html>Log in to this network</html>")
+    hub.repositories["some/portal"] = tmp_path
+    with refused("HTML page"):
+        llamalab.load("hf://some/portal/x.gguf")
+    assert not list(home.rglob("*.gguf"))
