@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 from llamalab import __version__
 from llamalab._display import printable
 from llamalab._errors import LlamalabError
-from llamalab.cli import bench, convert, inspect, lab, rope, run
+from llamalab.cli import bench, convert, doctor, inspect, lab, rope, run
 
-COMMANDS = (lab, run, inspect, rope, convert, bench)
+COMMANDS = (lab, run, inspect, rope, convert, bench, doctor)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -163,7 +163,7 @@ class Model:
 
         def next_token(fresh: list[int]) -> tuple[int, float]:
             start = len(expected)
-            if own_cache._entries[:start] != expected:
+            if not own_cache._begins_with(expected):
                 raise LlamalabError("The cache changed while a reply was using it. Give each its own copy.")
             own_cache.truncate(start)
             self._check_window(start, start + len(fresh))

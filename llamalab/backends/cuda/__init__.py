@@ -1,7 +1,8 @@
 """The model on an NVIDIA GPU, in Numba CUDA kernels of our own. A good order to read them in:
 
 ladder.py        one matrix times one vector, three ways, each faster than the last
-kernels/         plain.py has every operation, simply; the others are the fast, fused kernels
+kernels/         plain.py has every operation, simply. The fast ones are matvec.py and attention.py for
+                 one token, matmul.py and flash.py for many, and sampling.py
 hardware.py      the GPU instructions that Numba lacks, each beside its meaning in plain Python
 memory.py        arrays and weights on the card
 fusion.py        from the recorded forward pass to a few fused calls

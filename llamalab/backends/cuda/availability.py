@@ -18,14 +18,25 @@ def is_simulated() -> bool:
 
 def _driver_problem() -> str | None:
     try:
-        driver = ctypes.CDLL(DRIVER)
+        ctypes.CDLL(DRIVER)
     except OSError:
         return "There is no NVIDIA driver here. If the machine has an NVIDIA GPU, install its driver."
-    count, version = ctypes.c_int(), ctypes.c_int()
-    if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
+    return None
+
+
+def _package_problem() -> str | None:
+    if importlib.util.find_spec("numba_cuda"):
+        return None
+    return f"numba-cuda is not installed. To add it: {INSTALL}."
+
+
+def _card_problem() -> str | None:
+    driver, count, version = ctypes.CDLL(DRIVER), ctypes.c_int(), ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if status or not count.value:
         hidden = "CUDA_VISIBLE_DEVICES" in os.environ
         advice = "Check CUDA_VISIBLE_DEVICES." if hidden else "See what nvidia-smi says."
-        return f"The NVIDIA driver offers no GPU (its status is {int(status)}). {advice}"
+        return f"The NVIDIA driver offers no GPU (its status is {status}). {advice}"
     driver.cuDriverGetVersion(ctypes.byref(version))
     if version.value < 12000:
         return (
@@ -34,8 +45,11 @@ def _driver_problem() -> str | None:
     return None
 
 
-def _package_problem() -> str | None:
-    return None if importlib.util.find_spec("numba_cuda") else f"numba-cuda is not installed. Run: {INSTALL}"
+def missing_part() -> str | None:
+    """What is not there at all. On a machine with no NVIDIA driver, this is one failed search for a file."""
+    return (
+        _package_problem() if is_simulated() else _driver_problem() or _package_problem() or _card_problem()
+    )
 
 
 def _trial_problem() -> str | None:
@@ -51,12 +65,12 @@ def _trial_problem() -> str | None:
             return "The {} has compute capability {}.{}, and {}.{} is the least that works.".format(
                 gpu().name, *capability, *OLDEST
             )
-        doubled = Stepper().scale(DeviceArray.of(np.float32([1, 2, 3])), 2).to_numpy().tolist()
+        doubled = Stepper().scale(DeviceArray.of(np.array([1, 2, 3], np.float32)), 2).to_numpy().tolist()
     except Exception as error:  # the compiler, the assembler and the driver each have errors of their own
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         return (
             f"A trial kernel failed: {cause} ({type(error).__name__}). If the card is full, free some of it. "
-            f"Otherwise update the NVIDIA driver, and run: {INSTALL} --upgrade"
+            f"Otherwise update the NVIDIA driver, and then the packages: {INSTALL} --upgrade."
         )
     return (
         None if doubled == [2, 4, 6] else f"A trial kernel doubled 1, 2, 3 to {doubled}. Update the driver."
@@ -66,7 +80,7 @@ def _trial_problem() -> str | None:
 @cache
 def problem() -> str | None:
     """What keeps the GPU backend from working, or None."""
-    return (None if is_simulated() else _driver_problem()) or _package_problem() or _trial_problem()
+    return missing_part() or _trial_problem()
 
 
 def require_gpu() -> None:

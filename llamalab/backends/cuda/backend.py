@@ -1,5 +1,6 @@
 """The backend that the model sees. Its values are `DeviceArray`s, and its weights `Matrix`es."""
 
+import gc
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -56,8 +57,8 @@ class CudaBackend(Backend):
         )
         if expanded := sorted({matrix.type for matrix in matrices if matrix.type != type_on_gpu(matrix)}):
             warn(
-                f"The GPU has no kernels for {', '.join(expanded)}, so those tensors are expanded to F16 on the "
-                f"way there. The weights take {size_text(nbytes)} of its memory."
+                f"The GPU has no kernels for {', '.join(expanded)}, so those tensors are expanded to F16 "
+                f"on the way there. The weights take {size_text(nbytes)} of its memory."
             )
         self.programs: dict[tuple[int, bool], Program] = {}
         self.picker: Picker | None = None
@@ -65,10 +66,11 @@ class CudaBackend(Backend):
         self.own = threading.local()
 
     def require_memory(self, nbytes: int, what: str, advice: str) -> None:
-        if nbytes > (free := gpu().free_and_total()[0]):
-            raise LlamalabError(
-                f"{what} needs {size_text(nbytes)} of memory, and the {self.memory} has {size_text(free)} free. {advice}"
-            )
+        if nbytes > gpu().free_and_total()[0]:
+            gc.collect()  # a model that nobody can reach any more may still be waiting for this
+            if nbytes > (free := gpu().free_and_total()[0]):
+                has = f"the {self.memory} has {size_text(free)} free"
+                raise LlamalabError(f"{what} needs {size_text(nbytes)} of memory, and {has}. {advice}")
 
     def place(self, weight: Tensor | Array) -> Matrix | DeviceArray:
         return Matrix(weight) if isinstance(weight, Tensor) else DeviceArray.of(weight)

@@ -11,6 +11,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
@@ -111,7 +112,10 @@ def binary(variant: Variant, capability: ptx.Capability) -> Binary:
             return Binary(entry.decode(), starts_early == b"1", cubin)
 
     _explain_the_wait()
-    text = to_ptx(variant)
+    # Numba keeps tracebacks, and a traceback keeps the variables of every caller. Were the model among those,
+    # deleting it would not free the card's memory. A new thread has no callers.
+    with ThreadPoolExecutor(1) as elsewhere:
+        text = elsewhere.submit(to_ptx, variant).result()
     made = Binary(
         re.findall(r"\.entry (\S+?)\(", text)[0], "griddepcontrol.wait" in text, assemble(text, capability)
     )

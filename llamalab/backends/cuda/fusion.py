@@ -23,7 +23,7 @@ Makers = dict[Any, Call]  # the call that made each value, by the value's source
 
 
 class Linear(NamedTuple):
-    """`residual + factor * (rmsnorm(x) @ weight.T + bias)`, for up to three weights. Most parts are optional."""
+    """`residual + factor * (rmsnorm(x) @ weight.T + bias)`, for up to three weights."""
 
     x: Value
     weights: tuple[Value, ...]
@@ -56,7 +56,7 @@ def fuse(calls: list[Call]) -> list[Call]:
     fused: list[Call] = []
     for call in calls:
         if call.op == "attention":
-            fused += _attention(call, makers)
+            fused += _attention(call, makers, spare_source=-1 - len(fused))
         elif linear := _linear(call.out, makers):
             fused.append(Call("linear", linear, call.out))
         elif call.op != "append":  # `rotate` does it
@@ -96,7 +96,7 @@ def _projection(value: Placeholder, makers: Makers) -> Linear | None:
     return Linear(x, (weight,), norm, float(eps), biases)
 
 
-def _attention(call: Call, makers: Makers) -> list[Call]:
+def _attention(call: Call, makers: Makers, spare_source: int) -> list[Call]:
     q, keys, values, scale = call.args
     (keys, k, _), (values, v, _) = _arguments(keys, "append", makers), _arguments(values, "append", makers)
     no_pairs = Placeholder("cos", (q.shape[0], 0))
@@ -104,7 +104,7 @@ def _attention(call: Call, makers: Makers) -> list[Call]:
     k = (_arguments(k, "rope", makers) or (k,))[0]
     q, q_norm, eps = _arguments(q, "rmsnorm", makers) or (q, None, 0.0)
     k, k_norm, _ = _arguments(k, "rmsnorm", makers) or (k, None, 0.0)
-    turned = Placeholder(-len(makers) - call.out.source, q.shape)  # type: ignore[operator]  # a new source
+    turned = Placeholder(spare_source, q.shape)
     return [
         Call("rotate", (q, k, v, q_norm, k_norm, eps, cos, sin, pairing, keys, values), turned),
         Call("attend", (turned, keys, values, scale), call.out),

@@ -15,7 +15,10 @@ from numba import cuda
 from llamalab.backends.cuda.ptx import OLDEST, SIMULATED, instruction, pointer_from_address
 
 # To a kernel, each of these is only an address, which it indexes like a flat array.
-Floats = Integers = Bytes = Words = Any
+Floats = Any
+Integers = Any
+Bytes = Any
+Words = Any
 
 WARP = 32
 ALIGNED = None if SIMULATED else 16  # for a shared array that is read 16 bytes at a time
@@ -186,6 +189,15 @@ def load_fragments(shared: Words, at: int) -> tuple[int, ...]:
     """
     lane, rows = _from_all_lanes(_read(shared, at, 16, np.uint32))
     return tuple(rows[8 * square + lane // 4][lane % 4] for square in range(4))
+
+
+@instruction(
+    "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {$0, $1, $2, $3}, [$4];", takes="s", gives="rrrr"
+)
+def load_fragments_transposed(shared: Words, at: int) -> tuple[int, ...]:
+    lane, rows = _from_all_lanes(_read(shared, at, 16, np.uint16))
+    squares = np.array(rows).reshape(4, 8, 8).transpose(0, 2, 1).copy()
+    return tuple(squares.view(np.uint32)[:, lane // 4, lane % 4])
 
 
 _MMA = "mma.sync.aligned.m16n8k{}.row.col.f32.f16.f16.f32 {{$0, $1, $2, $3}}, {};"

@@ -1,4 +1,4 @@
-"""One F16 matrix times one vector, three ways. Each does the same sums, and reads memory better than the last.
+"""One F16 matrix times one vector, three ways. Each reads memory better than the one before.
 
     weight = cuda.to_device(matrix.view(np.uint16))    # float16 (rows, inputs), as bits
     out = multiply(warp_per_row, weight, cuda.to_device(x))

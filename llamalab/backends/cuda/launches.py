@@ -8,7 +8,7 @@ from llamalab.backends.contract import Pairing
 from llamalab.backends.cuda.compiler import Launch
 from llamalab.backends.cuda.fusion import Linear
 from llamalab.backends.cuda.hardware import WARP
-from llamalab.backends.cuda.kernels import attention, matmul, matvec, plain
+from llamalab.backends.cuda.kernels import attention, flash, matmul, matvec, plain
 from llamalab.backends.cuda.kernels.attention import Heads
 from llamalab.backends.cuda.kernels.layer import Layer
 from llamalab.backends.cuda.kernels.matmul import Tile
@@ -22,14 +22,17 @@ def blocks(items: int, each: int) -> int:
     return -(-items // each)
 
 
-def matvec_shape(layer: Layer) -> tuple[int, int, int]:
-    """The rows and the threads of a block, and the registers of a thread."""
-    return 8, min(WARP * blocks(layer.inputs, 16 * WARP), 128), 80
+def matvec_shape(layer: Layer) -> tuple[int, int]:
+    """The rows and the threads of a block. F16 and F32 get the same, and so add in the same order."""
+    if layer.type in ("Q8_0", "Q4_0") and sum(layer.heights) >= 4096:
+        # Unpacking keeps the threads busy here, so give each more to do before it has to add up.
+        return 8, WARP * min(blocks(layer.inputs, 16 * WARP), 8)
+    return 4, WARP * min(blocks(layer.inputs, 8 * WARP), 8)
 
 
 def matmul_tile(layer: Layer) -> Tile:
     """A large tile reads less for each product, but a small matrix makes too few of them to fill the GPU."""
-    return Tile(128, 128, 64, 32, 255) if sum(layer.heights) > 4096 else Tile(128, 64, 32, 32, 128)
+    return Tile(128, 128, 64, 32) if sum(layer.heights) >= 3072 else Tile(128, 64, 32, 32)
 
 
 def _layer(linear: Linear) -> Layer:
@@ -51,10 +54,10 @@ def _ending(linear: Linear, out: DeviceArray) -> tuple[Any, ...]:
 
 def _matvec(linear: Linear, out: DeviceArray) -> Launch:
     layer = _layer(linear)
-    rows, threads, registers = matvec_shape(layer)
+    rows, threads = matvec_shape(layer)
     grid = sum(layer.blocks(rows)), linear.x.shape[0]
     args = linear.x, linear.norm, linear.eps, *_ending(linear, out)
-    return Launch(matvec.matvec(layer, rows, threads), grid, (threads,), args, registers)
+    return Launch(matvec.matvec(layer, rows, threads), grid, (threads,), args, registers=64)
 
 
 def _for_each_value(kernel: Any, out: DeviceArray, *args: Any) -> list[Launch]:
@@ -156,7 +159,7 @@ class Fused(Plain):
         args = self.step, halves, sizes, *_ending(linear, out)
         return [
             Launch(matmul.narrow(layer.inputs, threads), (tokens,), (threads,), narrowing),
-            Launch(matmul.matmul(layer, tile), grid, (tile.threads,), args, tile.registers),
+            Launch(matmul.matmul(layer, tile), grid, (tile.threads,), args, registers=2 * tile.rows),
         ]
 
     def rotate(
@@ -186,15 +189,13 @@ class Fused(Plain):
     ) -> list[Launch]:
         tokens, heads, head_size = q.shape
         shape, group = Heads(heads, keys.kv_heads, head_size), heads // keys.kv_heads
-        warps = max(n for n in range(1, 9) if group % n == 0)
         args = self.step, q, keys.offset, values.offset, keys.context, float(scale)
         if tokens > 1:
-            return [
-                Launch(
-                    attention.attend(shape, 1), (heads // warps, 1, tokens), (WARP, warps), (*args, out, None)
-                )
-            ]
-        spans = SPANS if keys.context > 64 else 2
+            warps = min(blocks(tokens * group, 16), 4)
+            grid = keys.kv_heads, blocks(tokens * group, 16 * warps)
+            return [Launch(flash.flash(shape, warps), grid, (WARP * warps,), (*args, out), registers=255)]
+        warps = max(n for n in range(1, 9) if group % n == 0)
+        spans = SPANS if keys.context > 64 else 2  # a tiny context spares the simulator
         mixes, softmaxes = (
             self._scratch("mixes", spans * out.size),
             self._scratch("softmaxes", spans * heads * 2),

@@ -17,7 +17,7 @@ from llamalab.backends.recording import Placeholder, plan_memory, record
 
 
 def message_layout(tokens: int, pairs: int) -> np.dtype:
-    """`step` is the first slot, the number of tokens and the cache's address, as kernels/common.py has them."""
+    """`step` is the first slot, the number of tokens and the cache's address."""
     table = np.float32, (tokens, pairs)
     return np.dtype([("step", np.int64, 3), ("ids", np.int64, (tokens,)), ("cos", *table), ("sin", *table)])
 

@@ -45,7 +45,7 @@ def ladder_speeds(rows: int = 128_256, inputs: int = 2048) -> dict[str, float]:
 
 
 def replay_speeds(model: Any, depth: int = 128) -> dict[str, float]:
-    """Tokens per second from the same fused kernels, launched one by one and as a graph. No token is chosen."""
+    """Forward passes per second from the same fused kernels, launched one by one and as a graph."""
     cache = model.new_cache()
     model.logits([0] * depth, cache=cache)
     model.logits([0], cache=cache)  # leaves its message on the card, so that each replay repeats this step

@@ -24,7 +24,7 @@ class Assembler(Simulator):
 
     def __init__(self):
         super().__init__()
-        self.done = set()
+        self.done, self.names = set(), set()
 
     def launch(self, launch):
         key = launch.variant()
@@ -33,7 +33,7 @@ class Assembler(Simulator):
             self.check(launch.kernel, compiler.to_ptx(key))
 
     def check(self, kernel, text):
-        name = kernel.py_func.__name__
+        self.names.add(name := kernel.py_func.__name__)
         assert ".f64" not in text, f"{name} computes in float64"
         assert compiler.assemble(text, ptx.target).startswith(b"\x7fELF")
         print(name, *sorted(set(re.findall(r"m16n8k\d+|griddepcontrol.wait", text))), flush=True)
@@ -68,6 +68,8 @@ def main(major, minor, folder):
     arrays = cuda.types.uint16[:, ::1], cuda.types.float32[::1], cuda.types.float32[::1]
     for kernel in ladder.STEPS.values():
         device.check(kernel, cuda.compile_ptx(kernel.py_func, arrays, cc=ptx.target)[0])
+    sources = "".join(path.read_text("utf-8") for path in Path(ladder.__file__).parent.rglob("*.py"))
+    assert device.names == set(re.findall(r"@cuda.jit\s+def (\w+)", sources)), "a kernel was left out"
 
 
 if __name__ == "__main__":

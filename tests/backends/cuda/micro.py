@@ -50,6 +50,7 @@ def micro_model(
     keys = {f"{architecture}.{key}": value for key, value in (keys | (metadata or {})).items()}
     keys |= {
         "general.architecture": architecture, "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": [f"t{i}" for i in range(vocabulary)], "tokenizer.ggml.scores": [0.0] * vocabulary,
+        "tokenizer.ggml.tokens": [f"t{i}" for i in range(vocabulary)],
+        "tokenizer.ggml.scores": [0.0] * vocabulary,
     }  # fmt: skip
     return write_gguf(path, keys, tensors)

@@ -29,7 +29,8 @@ def test_every_tiny_model(name):
     with warnings.catch_warnings(record=True) as notices:
         warnings.simplefilter("always", llamalab.LlamalabWarning)
         model = tiny(name, backend="cuda")
-    assert any("expanded to F16" in str(n.message) for n in notices) == (is_expanded := "_K" in name)
+    is_expanded = "_K" in name
+    assert any("expanded to F16" in str(notice.message) for notice in notices) == is_expanded
     ids, from_transformers = expected(name)
     compare(model, tiny(name), ids, ROUNDED if is_expanded else EXACT)
     assert distance(model.logits(ids), from_transformers) < ROUNDED
@@ -156,7 +157,8 @@ def test_the_code_for_the_oldest_cards():
     """A newer card can run it, and so check the instructions that differ."""
     program = (
         "from llamalab.backends.cuda import memory, ptx; from tests.support import *;"
-        "memory.gpu(); ptx.target = ptx.OLDEST; model = tiny('qwen2', backend='cuda'); ids, logits = expected('qwen2');"
+        "memory.gpu(); ptx.target = ptx.OLDEST;"
+        "model = tiny('qwen2', backend='cuda'); ids, logits = expected('qwen2');"
         "print(distance(token_by_token(model, ids), logits), distance(model.logits(ids), logits))"
     )
     run = python("-c", program)

@@ -1,11 +1,11 @@
-"""Attention in three kernels, with no table of scores.
+"""Attention with no table of scores: `rotate` for any number of tokens, `attend` and `merge` for one.
 
-`rotate` applies RoPE and fills the cache. `attend` reads keys and values once, keeping only a running softmax:
-the best score so far, the sum of exp(score - best), and the values mixed with those weights. When a better
-score turns up, the sum and the mix shrink to match.
+`rotate` applies RoPE and fills the cache. `attend` reads the keys and values once, and keeps only a running
+softmax: the best score so far, the sum of exp(score - best), and the values mixed with those weights. When a
+better score turns up, the sum and the mix shrink to match.
 
-One token has too few heads to keep a GPU busy. So in decoding the cache is cut into spans, each span gets its
-own warps, and `merge` joins their running softmaxes by the same rule.
+One token has too few heads to keep a GPU busy. So the cache is cut into spans, each span gets its own warps,
+and `merge` joins their running softmaxes by the same rule.
 """
 
 from typing import Any, NamedTuple
@@ -134,22 +134,21 @@ def attend(shape: Heads, spans: int) -> Any:
 
     @cuda.jit
     def attend(
-        step: Integers, q: Floats, keys_at: int, values_at: int, context: int, scale: float, out: Floats,
+        step: Integers, q: Floats, keys_at: int, values_at: int, context: int, scale: float, mixes: Floats,
         softmaxes: Floats,
     ) -> None:  # fmt: skip
-        """A warp for each head, span and token. A block's warps read the same keys, and so share the loads."""
+        """A warp for each head and span. A block's warps read the same keys, and so share the loads."""
         head = cuda.blockIdx.x * cuda.blockDim.y + cuda.threadIdx.y
-        span, token = cuda.blockIdx.y, cuda.blockIdx.z
-        team, member = cuda.threadIdx.x // TEAM, cuda.threadIdx.x % TEAM
+        span, team, member = cuda.blockIdx.y, cuda.threadIdx.x // TEAM, cuda.threadIdx.x % TEAM
         let_next_kernel_start()
-        seen = step[START] + token + 1
+        seen = step[START] + 1
         first = span * span_length(seen, spans)
         stop = min(first + span_length(seen, spans), seen)
-        if token >= step[TOKENS] or first >= stop:
+        if first >= stop:
             return
         keys = cached_head(step, keys_at, head // (heads // kv_heads), context, head_size)
         values = cached_head(step, values_at, head // (heads // kv_heads), context, head_size)
-        if spans > 1 and head_size % 4 == 0 and cuda.threadIdx.x + cuda.threadIdx.y == 0:
+        if head_size % 4 == 0 and cuda.threadIdx.x + cuda.threadIdx.y == 0:
             prefetch(keys, first * head_size, 4 * (stop - first) * head_size)
             prefetch(values, first * head_size, 4 * (stop - first) * head_size)
         wait_for_earlier_kernels()
@@ -157,7 +156,7 @@ def attend(shape: Heads, spans: int) -> Any:
         query, mix = cuda.local.array((quads, 4), float32), cuda.local.array((quads, 4), float32)
         scores, held = cuda.local.array(AHEAD, float32), cuda.local.array((AHEAD, quads, 4), float32)
         for quad in range(quads):
-            loaded = load_quad(q, token * heads + head, 4 * (quad * TEAM + member), head_size)
+            loaded = load_quad(q, head, 4 * (quad * TEAM + member), head_size)
             for i in range(4):
                 query[quad, i], mix[quad, i] = loaded[i] * scale, ZERO
         best, total = LOWEST, ZERO
@@ -196,15 +195,14 @@ def attend(shape: Heads, spans: int) -> Any:
         warp_best = max(warp_best, shuffle(warp_best, 2 * TEAM))
         shrink = exp(best - warp_best)
         total = over_teams(total * shrink)
-        row, share = (token * heads + head) * spans + span, shrink * reciprocal(total)
+        row, share = head * spans + span, shrink * reciprocal(total)
         for quad in range(quads):
             for i in range(4):
                 column, mixed = 4 * (quad * TEAM + member) + i, over_teams(mix[quad, i] * share)
                 if team == 0 and column < head_size:
-                    out[row * head_size + column] = mixed
-        if softmaxes is not None:  # noqa: SIM102 - the compiler decides this one, and the thread the next
-            if cuda.threadIdx.x == 0:
-                softmaxes[2 * row], softmaxes[2 * row + 1] = warp_best, total
+                    mixes[row * head_size + column] = mixed
+        if cuda.threadIdx.x == 0:
+            softmaxes[2 * row], softmaxes[2 * row + 1] = warp_best, total
 
     return attend
 

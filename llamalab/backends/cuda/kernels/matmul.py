@@ -17,7 +17,6 @@ from llamalab.backends.cuda.hardware import (
     Floats,
     Integers,
     Words,
-    let_next_kernel_start,
     load_4_words,
     load_fragments,
     multiply_fragments,
@@ -54,7 +53,6 @@ class Tile(NamedTuple):
     rows: int
     warp_tokens: int
     warp_rows: int
-    registers: int  # of a thread
 
     @property
     def threads(self) -> int:
@@ -71,6 +69,13 @@ def to_halves(x: Octet, scale: Any) -> Any:
         pack_halves(x[0] * scale, x[1] * scale), pack_halves(x[2] * scale, x[3] * scale),
         pack_halves(x[4] * scale, x[5] * scale), pack_halves(x[6] * scale, x[7] * scale),
     )  # fmt: skip
+
+
+@device
+def add_product(a: Any, b: Any, sums: Any, i: int, j: int) -> None:
+    """One use of the tensor core. `sums` has this lane's two values of each 8 x 8 square."""
+    old = sums[i, j, 0], sums[i, j, 1], sums[i + 1, j, 0], sums[i + 1, j, 1]
+    sums[i, j, 0], sums[i, j, 1], sums[i + 1, j, 0], sums[i + 1, j, 1] = multiply_fragments(a, b, old)
 
 
 @specialised
@@ -91,7 +96,6 @@ def narrow(inputs: int, threads: int) -> Any:
         """
         thread, token = cuda.threadIdx.x, cuda.blockIdx.x
         by_warp = cuda.shared.array(warps, float32)
-        let_next_kernel_start()
         wait_for_earlier_kernels()
         if token >= step[TOKENS]:
             return
@@ -121,7 +125,7 @@ def matmul(layer: Layer, tile: Tile) -> Any:
     fetch, decode, words = FORMATS[layer.type]
     locate, sources, find_row, finish, store = row_functions(layer, tile.rows)
     octets, padded, is_f16 = -(-layer.inputs // 8), padded_octets(layer.inputs), layer.type == "F16"
-    tile_tokens, tile_rows, warp_tokens, warp_rows, _ = tile
+    tile_tokens, tile_rows, warp_tokens, warp_rows = tile
     x_words, w_words = tile_tokens * PITCH, tile_rows * PITCH
     lines = tile.threads // DEPTH  # rows that the block's threads can load together, an octet each
     x_loads, w_loads = tile_tokens // lines, tile_rows // lines
@@ -174,16 +178,17 @@ def matmul(layer: Layer, tile: Tile) -> Any:
             for i in range(down // 2):
                 x = load_fragments(x_tile, x_at + 16 * i * PITCH + 8 * k)
                 for j in range(across):
-                    upper, lower = sums[2 * i, j], sums[2 * i + 1, j]
-                    new = multiply_fragments(x, (w[j, 0], w[j, 1]), (upper[0], upper[1], lower[0], lower[1]))
-                    upper[0], upper[1], lower[0], lower[1] = new
+                    add_product(x, (w[j, 0], w[j, 1]), sums, 2 * i, j)
 
     @cuda.jit
     def matmul(
         step: Integers, x: Words, sizes: Floats, matrices: Any, biases: Any, factor: float, residual: Floats,
         outs: Any,
     ) -> None:  # fmt: skip
-        """A block for each tile. It walks along its tokens and its rows together, DEPTH octets at a time."""
+        """A block for each tile. It walks along its tokens and its rows together, DEPTH octets at a time.
+
+        It does not start early: its few large blocks would crowd together wherever there was room first.
+        """
         thread, first_token, tokens = cuda.threadIdx.x, cuda.blockIdx.x * tile_tokens, step[TOKENS]
         warp, lane, place = thread // WARP, thread % WARP, locate(cuda.blockIdx.y)
         pair, out = sources(place, matrices), choose(outs, place[0])
@@ -198,7 +203,6 @@ def matmul(layer: Layer, tile: Tile) -> Any:
         for i in range(down):
             for j in range(across):
                 sums[i, j, 0] = sums[i, j, 1] = ZERO
-        wait_for_earlier_kernels()
         if first_token >= tokens:
             return
 
