@@ -49,3 +49,12 @@ def test_a_widget_that_fails_in_the_background_fails_the_run():
     )
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         run(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)]))
+
+
+@pytest.mark.slow
+def test_a_figure_shows_once_with_or_without_pyplot():
+    ours = "from llamalab import plots\nplots.subplots()[0]"
+    sources = [ours, "import matplotlib.pyplot as plt\nplt.plot([1, 2]);", ours]
+    notebook = run(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(text) for text in sources]))
+    for cell in notebook.cells:
+        assert sum("image/png" in output.get("data", {}) for output in cell.outputs) == 1
