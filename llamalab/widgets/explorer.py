@@ -79,7 +79,9 @@ class Patch(Picture):
     """Some rows and columns of a tensor as colours, beside the spread of those same values."""
 
     def __init__(self) -> None:
-        figure, (self._left, self._right) = subplots(1, 2, size=(8.5, 2.3), width_ratios=(2, 1))
+        figure, (self._left, self._right) = subplots(
+            1, 2, size=(8.5, 2.3), width_ratios=(2, 1), gridspec_kw={"wspace": 0.08}
+        )
         self._image = self._left.imshow([[0]], cmap=DIVERGING, aspect="auto", interpolation="nearest")
         self._counts = self._right.stairs([1], [0, 1], fill=True, color=COLORS["blue"])
         figure.colorbar(self._image, pad=0.02, label="value").ax.tick_params(labelsize=8)

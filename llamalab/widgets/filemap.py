@@ -13,8 +13,8 @@ from llamalab.plots.memory import PART_COLORS, purpose
 from llamalab.widgets.base import as_text
 
 MOST_PIECES = 42  # in one strip
-PIECE = "height:26px;line-height:26px;font-size:11px;min-width:max-content;padding:0 3px;text-align:center"
-CHOSEN = "box-shadow:inset 0 0 0 2px currentColor;font-weight:bold"
+PIECE = "height:26px;line-height:26px;font-size:11px;white-space:nowrap;padding:0 3px;text-align:center"
+CHOSEN = "outline:2px solid;outline-offset:-2px;font-weight:bold"
 
 
 class Piece(NamedTuple):
@@ -90,7 +90,8 @@ class Strip(ipywidgets.VBox):
         button = f"{here} button.widget-toggle-button"
         rules = [
             f"{here}>div{{display:flex;flex-wrap:wrap;width:100%;gap:1px}}",
-            f"{button}{{{PIECE};margin:0;border-radius:0;box-shadow:none;color:var(--jp-ui-font-color0)}}",
+            f"{button}{{{PIECE};margin:0;min-width:max-content;border-radius:0;box-shadow:none}}",
+            f"{button}{{color:var(--jp-ui-font-color0)}}",
             f"{button} i{{display:none}}",
             f"{button}.mod-active{{{CHOSEN}}}",
             *(f"{button}:nth-child({n}){{{look}}}" for n, look in enumerate(looks, 1)),

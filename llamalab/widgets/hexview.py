@@ -74,7 +74,7 @@ def decoded(tensor: Tensor, first: int, count: int) -> np.ndarray:
 
 def html(title: str, region: Region, rows: list[Line]) -> str:
     cell = "text-align:left;vertical-align:top;padding:1px 12px 1px 0"
-    code = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
+    code = "font-family:monospace;font-size:12px"
 
     def table_row(line: Line) -> str:
         raw = region.data[line.start : min(line.end, line.start + LONGEST)]
@@ -84,7 +84,7 @@ def html(title: str, region: Region, rows: list[Line]) -> str:
         tint = COLORS[TINTS.get(line.role.split()[-1], "green")]
         return (
             f'<tr style="background:none"><td style="{cell};{code};text-align:right">{line.start:,}</td>'
-            f'<td style="{cell};{code};white-space:pre;width:50ch"><span style="background:{tint}48">'
+            f'<td style="{cell};{code};white-space:pre;width:365px"><span style="background:{tint}48">'
             f'{digits}</span></td><td style="{cell};white-space:nowrap">{escape(line.role)}</td>'
             f'<td style="{cell};{code};overflow-wrap:anywhere;white-space:pre-wrap">'
             f"{escape(printable(line.meaning))}</td></tr>"
@@ -163,6 +163,6 @@ def _value_lines(tensor: Tensor, first: int) -> Iterator[Line]:
         except LlamalabError:
             meaning = f"{tensor.type} cannot be decoded"
         place: Any = np.unravel_index(index, tensor.shape) if tensor.shape else ()
-        role = f"{f'block of {weights} from ' if weights > 1 else ''}[{', '.join(map(str, place))}]"
+        role = f"{'block at ' if weights > 1 else ''}[{', '.join(map(str, place))}]"
         start, end = (tensor.offset + at // weights * nbytes for at in (index, stop))
         yield Line(start, end, role, meaning, nbytes if weights == 1 else 0)
