@@ -1,6 +1,7 @@
 """A tensor: a name, a shape, and bytes in one of GGUF's formats."""
 
 import math
+import mmap
 from dataclasses import dataclass, replace
 
 import gguf
@@ -94,8 +95,18 @@ def slice_rows(matrix: Tensor, start: int, stop: int) -> Tensor:
     return replace(matrix, shape=shape, offset=offset, data=rows[start:stop].reshape(-1))
 
 
+def read_once(tensor: Tensor) -> Array:
+    """`to_float32`, after which the file's pages no longer count as this process's memory."""
+    values = tensor.to_float32()
+    mapped = getattr(getattr(tensor.data.base, "base", None), "obj", None)
+    if isinstance(mapped, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and tensor.nbytes:
+        into_page = tensor.offset % mmap.PAGESIZE
+        mapped.madvise(mmap.MADV_DONTNEED, tensor.offset - into_page, tensor.nbytes + into_page)
+    return values
+
+
 def expanded(tensor: Tensor) -> Tensor:
     """The same values, held in memory as F32."""
-    data = tensor.to_float32().reshape(-1).view(np.uint8)
+    data = read_once(tensor).reshape(-1).view(np.uint8)
     data.flags.writeable = False
     return replace(tensor, type="F32", data=data)

@@ -12,7 +12,7 @@ from gguf import GGUFValue, GGUFValueType
 from llamalab._errors import LlamalabError, as_path, brief, one_of, warn
 from llamalab.files.blocks import Array
 from llamalab.files.reader import GGUFFile, open_gguf
-from llamalab.files.tensor import Tensor, slice_rows
+from llamalab.files.tensor import Tensor, read_once, slice_rows
 from llamalab.sources import hub
 from llamalab.sources.checkpoint import Checkpoint, download_checkpoint
 from llamalab.sources.locating import gguf_path
@@ -86,4 +86,4 @@ def _as_bytes(value: Any) -> Any:
 def _rows(tensor: Tensor, start: int, stop: int) -> Array:
     if len(tensor.shape) < 2:
         return tensor.to_float32().reshape(-1)[start:stop]
-    return slice_rows(tensor, start, stop).to_float32()
+    return read_once(slice_rows(tensor, start, stop))

@@ -1,7 +1,9 @@
 import shutil
 import subprocess
+import sys
 
 import numpy as np
+import psutil
 import pytest
 
 import llamalab
@@ -63,3 +65,13 @@ def test_llama_cpp_runs_the_file_that_we_write(default_model):
         [program("llama-completion"), *options], capture_output=True, stdin=subprocess.DEVNULL
     )
     assert case["prompt"] + default_model.tokenizer.decode(case["reply_ids"][:10]) in run.stdout.decode()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of mapped pages")
+def test_expanding_lets_go_of_the_files_pages():
+    def resident():
+        return sum(part.rss for part in psutil.Process().memory_maps() if part.path.endswith(".gguf"))
+
+    before = resident()
+    model = llamalab.load(backend="numpy", weights="f32")
+    assert resident() - before < model.file.path.stat().st_size / 2
