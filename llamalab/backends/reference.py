@@ -1,6 +1,7 @@
 """Every operation in plain NumPy. The other backends are tested against this one."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 from weakref import WeakKeyDictionary
@@ -31,7 +32,9 @@ def matmul(x: Array, weight: Tensor) -> Array:
     F32 weights go in the same tiles. The sums then run in the same order and give the same bits.
     """
     rows = stored_rows(weight)
-    decode = _widen_halves if weight.type == "F16" and _all_finite(weight) else partial(_decode, weight)
+    decode: Callable[[np.ndarray], Array] = partial(_decode, weight)
+    if weight.type == "F16" and _all_finite(weight) and np.abs(x).max() < 2**16:
+        x, decode = x * np.float32(2.0**112), _shift_halves  # the two factors cancel exactly
     height = max(TILE // weight.shape[1], 1)
     out = np.empty((len(x), len(rows)), np.float32)
     for start in range(0, len(rows), height):
@@ -106,14 +109,15 @@ def _decode(matrix: Tensor, rows: np.ndarray) -> Array:
     return DECODERS[matrix.type](blocks).reshape(len(rows), -1)
 
 
-def _widen_halves(rows: np.ndarray) -> Array:
-    """F16 to F32, exactly, and several times faster than `astype`. For finite values only."""
+def _shift_halves(rows: np.ndarray) -> Array:
+    """Finite halves as float32, several times faster than `astype`, but 2**112 times too small.
+
+    That is because the exponent counted from 15, and is now read as counting from 127.
+    """
     bits = rows.view(np.int16).astype(np.int32)  # the sign fills the new top bits
     bits <<= 13  # the 10 bits of the fraction move to the top of float32's 23
     bits &= ~0x7000_0000  # the exponent grows from 5 bits to 8: clear the copies of the sign there
-    values = bits.view(np.float32)
-    values *= np.float32(2.0**112)  # the exponent counted from 15, and is now read as counting from 127
-    return values
+    return bits.view(np.float32)
 
 
 _finite: WeakKeyDictionary[Tensor, bool] = WeakKeyDictionary()

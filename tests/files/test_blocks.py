@@ -21,3 +21,10 @@ def test_the_matmul_widens_every_half_exactly(finite_only):
     with np.errstate(invalid="ignore"):
         for weight in (column, expanded(column)):
             np.testing.assert_array_equal(reference.matmul(np.ones((1, 1), np.float32), weight)[0], halves)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 65_535, 1e9])
+def test_both_layouts_give_the_same_bits_for_activations_of_any_size(size):
+    weight, _ = random_matrix("F16", 50, 64)
+    x = np.linspace(-size, size, 64, dtype=np.float32)[None]
+    np.testing.assert_array_equal(reference.matmul(x, weight), reference.matmul(x, expanded(weight)))

@@ -15,7 +15,7 @@ from llamalab.files.tensor import Tensor
 
 FEW_TOKENS = max(PANEL // 4, 5)  # up to here, going token by token beats filling a panel with zeros
 SMALLEST_TASK = 4096  # values; less is not worth handing to another thread
-MATVEC_TASK = 2**19  # multiplications
+MATVEC_TASK = 2**20  # multiplications; each task starts with a wait for memory
 
 
 def panel_tokens(tokens: int) -> int:

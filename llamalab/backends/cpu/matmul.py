@@ -124,6 +124,8 @@ def kernels_for(kind: str) -> FormatKernels:
     ) -> None:
         first, last = share(task, outputs)
         blocks, rest, groups = inputs // block_weights, inputs % block_weights, inputs // GROUP
+        for line in range(0, LOOK_AHEAD, 64):  # the loop below asks only for what lies past these
+            prefetch(weight + first * nbytes(inputs) + line)
         x_sums = task.scratch  # (tokens, groups, LANES), for the formats with a zero or a minimum
         for group in range(0 if ragged else tokens * groups):
             store(

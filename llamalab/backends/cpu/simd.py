@@ -280,7 +280,7 @@ def _widen_halves(builder: Any, halves: Any) -> Any:
     integers, singles = ir.VectorType(I32, lanes), ir.VectorType(F32, lanes)
     if CONVERTS_HALVES:
         return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), singles)
-    # As `_widen_halves` in reference.py, and then all ones in the exponent for infinity and NaN.
+    # As `_shift_halves` in reference.py; then the missing factor, or all ones for infinity and NaN.
     bits = builder.and_(builder.shl(builder.sext(halves, integers), integers(13)), integers(~0x7000_0000))
     finite = builder.fmul(builder.bitcast(bits, singles), singles(2.0**112))
     special = builder.icmp_signed("==", builder.and_(bits, integers(31 << 23)), integers(31 << 23))
