@@ -19,10 +19,10 @@ from llamalab.backends.cpu.simd import (
     fma,
     from_bits,
     from_halves,
-    full,
     half,
+    in_memory,
     join,
-    lane,
+    lanes_of,
     load,
     partial_dot,
     sixteens,
@@ -43,13 +43,14 @@ class Dot(NamedTuple):
     x: Floats  # the activations that go with the next 32 weights
     x_sums: Floats  # those 32, added up into LANES sums
     sums: Vector  # the dot product so far, spread over LANES sums
+    extra: Vector  # the minimums' part of it, kept apart so that neither sum waits for the other
 
 
 def _copy(sink: Copy, numbers: Vector, scale: Any, zero: Any, minimum: Any) -> Copy:
     centred = numbers if zero is None else numbers - zero
     scaled = centred if scale is None else centred * scale
     store(sink.out, scaled if minimum is None else scaled + minimum)
-    return Copy(sink.out + GROUP)
+    return Copy(sink.out + lanes_of(numbers))
 
 
 def _dot(sink: Dot, numbers: Vector, scale: Any, zero: Any, minimum: Any) -> Dot:
@@ -57,19 +58,17 @@ def _dot(sink: Dot, numbers: Vector, scale: Any, zero: Any, minimum: Any) -> Dot
 
     sum(weight * x) = scale * (sum(number * x) - zero * sum(x)) + minimum * sum(x)
     """
-    x, x_sums = load(sink.x, float32, GROUP), load(sink.x_sums, float32, LANES)
-    centred = partial_dot(numbers, x, None) if zero is None else partial_dot(numbers, x, x_sums * -zero)
-    if scale is None:
-        sums = sink.sums + centred
-    elif minimum is None:
-        sums = fma(centred, scale, sink.sums)
-    else:
-        sums = sink.sums + fma(centred, scale, x_sums * minimum)
-    return Dot(sink.x + GROUP, sink.x_sums + LANES, sums)
+    x_sums = load(sink.x_sums, float32, LANES)
+    centred = (
+        partial_dot(numbers, sink.x, None) if zero is None else partial_dot(numbers, sink.x, x_sums * -zero)
+    )
+    sums = sink.sums + centred if scale is None else fma(centred, scale, sink.sums)
+    extra = sink.extra if minimum is None else fma(x_sums, minimum, sink.extra)
+    return Dot(sink.x + lanes_of(numbers), sink.x_sums + lanes_of(numbers) * LANES // GROUP, sums, extra)
 
 
 def feed(sink: Sink, numbers: Vector, scale: Any, zero: Any, minimum: Any) -> Sink:
-    """Give a sink the next 32 weights, and return the sink as it is afterwards. None is for "not used"."""
+    """Give a sink the next weights, and return the sink as it is afterwards. None is for "not used"."""
     raise NotImplementedError("Only a kernel can call this.")
 
 
@@ -134,54 +133,52 @@ def q5_1(block: Bytes, sink: Sink) -> Sink:
 
 
 @helper
-def eight_scales(block: Bytes) -> tuple[Vector, Vector]:
-    """The scale and the minimum of each of the eight groups of Q4_K or Q5_K."""
+def scales_and_minimums(block: Bytes) -> Vector:
+    """The scales of the eight groups of Q4_K or Q5_K, then their minimums."""
     first, second = widen(load(block + 4, uint8, 4)), widen(load(block + 8, uint8, 4))
     third = widen(load(block + 12, uint8, 4))
     scales = join(first & 63, (third & 15) | (first >> 6 << 4))
     minimums = join(second & 63, (third >> 4) | (second >> 6 << 4))
-    return floats(scales) * half(block), floats(minimums) * -half(block + 2)
+    return join(floats(scales) * half(block), floats(minimums) * -half(block + 2))
 
 
 @helper
 def q4_k(block: Bytes, sink: Sink) -> Sink:
-    scales, minimums = eight_scales(block)
+    scales = in_memory(scales_and_minimums(block))
+    minimums = scales + 8
     for group in range(0, 8, 2):
         packed = widen(load(block + 16 + 16 * group, uint8, GROUP))
-        sink = feed(sink, floats(packed & 15), lane(scales, group), None, lane(minimums, group))
-        sink = feed(sink, floats(packed >> 4), lane(scales, group + 1), None, lane(minimums, group + 1))
+        sink = feed(sink, floats(packed & 15), scales[group], None, minimums[group])
+        sink = feed(sink, floats(packed >> 4), scales[group + 1], None, minimums[group + 1])
     return sink
 
 
 @helper
 def q5_k(block: Bytes, sink: Sink) -> Sink:
-    scales, minimums = eight_scales(block)
-    for group in range(8):
-        low_bits = load(block + 48 + group // 2 * 32, uint8, GROUP) >> group % 2 * 4 & 15
-        top_bit = load(block + 16, uint8, GROUP) >> group & 1
-        sink = feed(
-            sink, floats(widen(low_bits | top_bit << 4)), lane(scales, group), None, lane(minimums, group)
-        )
+    scales = in_memory(scales_and_minimums(block))
+    minimums, top = scales + 8, load(block + 16, uint8, GROUP)
+    for group in range(0, 8, 2):
+        packed = load(block + 48 + 16 * group, uint8, GROUP)
+        numbers = in_memory(join(packed & 15 | top << 4 & 16, packed >> 4 | top << 3 & 16))
+        for i in range(2):
+            values = floats(widen(load(numbers + GROUP * i, uint8, GROUP)))
+            sink = feed(sink, values, scales[group + i], None, minimums[group + i])
+        top = top >> 2
     return sink
 
 
 @helper
 def q6_k(block: Bytes, sink: Sink) -> Sink:
-    scales = floats(widen(load(block + 192, int8, 16))) * half(block + 208)  # two for each group
+    """Each 16 numbers have a scale of their own, so they are fed 16 at a time."""
+    scales = in_memory(floats(widen(load(block + 192, int8, 16))) * half(block + 208))
     for side in range(2):
-        first, second = block + 64 * side, block + 64 * side + 32
-        top = load(block + 128 + 32 * side, int8, GROUP)
-        sink = q6_group(sink, load(first, int8, GROUP) & 15 | top << 4 & 48, scales, 8 * side)
-        sink = q6_group(sink, load(second, int8, GROUP) & 15 | top << 2 & 48, scales, 8 * side + 2)
-        sink = q6_group(sink, load(first, int8, GROUP) >> 4 | top & 48, scales, 8 * side + 4)
-        sink = q6_group(sink, load(second, int8, GROUP) >> 4 | top >> 2 & 48, scales, 8 * side + 6)
+        low, top = load(block + 64 * side, int8, 64), load(block + 128 + 32 * side, int8, 32)
+        tops = join(join(top << 4, top << 2), join(top, top >> 2)) & 48
+        numbers = in_memory((join(low & 15, low >> 4) | tops) - 32)
+        for i in range(8):
+            values = floats(widen(load(numbers + 16 * i, int8, 16)))
+            sink = feed(sink, values, scales[8 * side + i], None, None)
     return sink
-
-
-@helper
-def q6_group(sink: Sink, numbers: Vector, scales: Vector, at: int) -> Sink:
-    both_scales = join(full(lane(scales, at), 16), full(lane(scales, at + 1), 16))
-    return feed(sink, floats(widen(numbers - 32)) * both_scales, None, None, None)
 
 
 DECODERS = {

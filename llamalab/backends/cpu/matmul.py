@@ -130,20 +130,21 @@ def kernels_for(kind: str) -> FormatKernels:
         for group in range(0 if ragged else tokens * groups):
             store(
                 x_sums + group * LANES,
-                partial_dot(load(x + group * GROUP, float32, GROUP), full(1, GROUP), None),
+                partial_dot(full(1, GROUP), x + group * GROUP, None),
             )
+        zeros = full(0, LANES)
         for output in range(first, last):
             row = weight + output * nbytes(inputs)
             for token in range(tokens):
-                sink = Dot(x + token * inputs, x_sums + token * groups * LANES, full(0, LANES))
+                sink = Dot(x + token * inputs, x_sums + token * groups * LANES, zeros, zeros)
                 for block in range(blocks):
                     for line in range(0, block_bytes, 64):
                         prefetch(row + block * block_bytes + line + LOOK_AHEAD)
                     sink = decode(row + block * block_bytes, sink)
                 if ragged and rest:
                     end_of_row = padded(row + blocks * block_bytes, nbytes(rest))
-                    sink = decode(end_of_row, Dot(padded(sink.x, rest), x_sums, sink.sums))
-                out[token * outputs + output] = total(sink.sums)
+                    sink = decode(end_of_row, Dot(padded(sink.x, rest), x_sums, sink.sums, sink.extra))
+                out[token * outputs + output] = total(sink.sums + sink.extra)
 
     def matmul(
         task: Task, out: Floats, panels: Floats, weight: Bytes, tokens: int, outputs: int, inputs: int

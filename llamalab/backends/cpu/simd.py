@@ -130,20 +130,23 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def partial_dot(_: Any, a: Any, b: Any, start: Any) -> Any:
-    """The dot product of two long vectors, but for the last step: LANES sums, from `start` or from 0."""
+def partial_dot(_: Any, vector: Any, pointer: Any, start: Any) -> Any:
+    """A dot product with the floats at `pointer`, but for the last step: LANES sums, from `start` or 0."""
+    kind = ir.VectorType(F32, LANES)
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pieces = [
-            [_shuffle(builder, v, v, range(at, at + LANES)) for v in args[:2]]
-            for at in range(0, a.lanes, LANES)
-        ]
-        sums = builder.fmul(*pieces.pop(0)) if start == types.none else args[2]
-        for piece in pieces:
-            sums = _call(builder, f"llvm.fmuladd.v{LANES}f32", sums.type, *piece, sums)
+        sums = None if start == types.none else args[2]
+        for at in range(0, vector.lanes, LANES):
+            a = _shuffle(builder, args[0], args[0], range(at, at + LANES))
+            b = builder.load(builder.bitcast(builder.gep(args[1], [I64(at)]), kind.as_pointer()), align=4)
+            sums = (
+                builder.fmul(a, b)
+                if sums is None
+                else _call(builder, f"llvm.fmuladd.v{LANES}f32", kind, a, b, sums)
+            )
         return sums
 
-    return Vector(types.float32, LANES)(a, a, start), write
+    return Vector(types.float32, LANES)(vector, pointer, start), write
 
 
 @intrinsic
@@ -183,6 +186,19 @@ def padded(_: Any, pointer: Any, count: Any) -> Any:
         return builder.bitcast(room, args[0].type)
 
     return pointer(pointer, types.int64), write
+
+
+@intrinsic
+def in_memory(_: Any, vector: Any) -> Any:
+    """A pointer to a copy of the lanes. Loading a part of it is cheaper than shuffling that part out."""
+    pointer = Pointer(vector.dtype)
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = builder.bitcast(cgutils.alloca_once_value(builder, args[0]), context.get_value_type(pointer))
+        # Assembly with no instruction in it: LLVM loses track of the pointer, and so keeps the loads.
+        return builder.asm(ir.FunctionType(room.type, [room.type]), "", "=r,0", [room], side_effect=False)
+
+    return pointer(vector), write
 
 
 @intrinsic
@@ -230,8 +246,8 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def lane(_: Any, vector: Any, index: Any) -> Any:
-    return vector.dtype(vector, index), lambda _, builder, __, args: builder.extract_element(*args)
+def lanes_of(_: Any, vector: Any) -> Any:
+    return types.int64(vector), lambda *_: I64(vector.lanes)
 
 
 # Conversions

@@ -42,6 +42,21 @@ test_kernels.test_each_format_against_gguf("Q5_0")
     survives(START + script, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
 
 
+def test_the_vector_widths_of_avx512():
+    """LLVM spreads a wide vector over narrow registers, so this runs on any processor."""
+    script = """
+from llamalab.backends.cpu import simd
+simd.PANEL, simd.LANES, simd.TARGET = 64, 16, (*simd.TARGET, "wide")
+"""
+    checks = """
+check()
+from tests.backends.cpu import test_kernels
+for kind in ("Q4_0", "Q4_K", "Q6_K"):
+    test_kernels.test_each_format_against_gguf(kind)
+"""
+    survives(script + START + checks)
+
+
 def test_two_python_threads_beside_numbas_workqueue():
     script = """
 import numba
@@ -112,7 +127,7 @@ kernels = [matmul.kernels_for(kind).matvec for kind in ("F16", "Q5_0", "Q6_K")] 
 assert all(kernel.address for kernel in kernels)
 for code in [kernel.compiled for kernel in kernels] + [replay._compiled(replay.work).code]:
     ir = code.inspect_llvm()
-    assert "llvm.x86" not in ir and " asm " not in ir
+    assert "llvm.x86" not in ir and not re.search(r' asm (sideeffect )?"[^"]', ir)
     module = llvm.parse_assembly(re.sub(r"(?m)^target .*", "", ir))
     assembly = arm.emit_assembly(module)
     assert re.search("fmla|ldaxr|ldadd", assembly) and "__extendhfsf2" not in assembly
