@@ -168,21 +168,9 @@ class Fused(Plain):
     ) -> list[Launch]:  # fmt: skip
         tokens, heads, head_size = q.shape
         kernel = attention.rotate(Heads(heads, keys.kv_heads, head_size), cos.shape[1], pairing == "adjacent")
-        args = (
-            self.step,
-            q,
-            k,
-            v,
-            q_norm,
-            k_norm,
-            float(eps),
-            cos,
-            sin,
-            keys.offset,
-            values.offset,
-            keys.context,
-        )
-        return [Launch(kernel, (blocks(heads + 2 * keys.kv_heads, 4), tokens), (WARP, 4), (*args, out))]
+        grid = blocks(heads + 2 * keys.kv_heads, 4), tokens
+        args = self.step, q, k, v, q_norm, k_norm, float(eps), cos, sin
+        return [Launch(kernel, grid, (WARP, 4), (*args, keys.offset, values.offset, keys.context, out))]
 
     def attend(
         self, out: DeviceArray, q: DeviceArray, keys: InCache, values: InCache, scale: float
@@ -196,21 +184,9 @@ class Fused(Plain):
             return [Launch(flash.flash(shape, warps), grid, (WARP * warps,), (*args, out), registers=255)]
         warps = max(n for n in range(1, 9) if group % n == 0)
         spans = SPANS if keys.context > 64 else 2  # a tiny context spares the simulator
-        mixes, softmaxes = (
-            self._scratch("mixes", spans * out.size),
-            self._scratch("softmaxes", spans * heads * 2),
-        )
+        parts = self._scratch("mixes", spans * out.size), self._scratch("softmaxes", spans * heads * 2)
+        attend, merge = attention.attend(shape, spans), attention.merge(head_size, spans)
         return [
-            Launch(
-                attention.attend(shape, spans),
-                (heads // warps, spans),
-                (WARP, warps),
-                (*args, mixes, softmaxes),
-            ),
-            Launch(
-                attention.merge(head_size, spans),
-                (blocks(head_size, 16), heads),
-                (WARP, 4),
-                (self.step, mixes, softmaxes, out),
-            ),
+            Launch(attend, (heads // warps, spans), (WARP, warps), (*args, *parts)),
+            Launch(merge, (blocks(head_size, 16), heads), (WARP, 4), (self.step, *parts, out)),
         ]

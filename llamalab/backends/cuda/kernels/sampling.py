@@ -13,6 +13,7 @@ from numba import cuda
 from numpy import float32, int64
 
 from llamalab.backends.cuda.hardware import (
+    ALIGNED,
     WARP,
     Floats,
     Integers,
@@ -28,8 +29,12 @@ THREADS = 256
 WARPS = THREADS // WARP
 EACH = 4  # tokens for each thread
 SLICE = THREADS * EACH
+# A turn of Numba's `range` costs some twenty instructions, unless the loop is short enough to be written out
+# in full. So the long loops here go a batch at a time.
+BATCH = 32
+BATCHES = SLICE // BATCH
 
-TEMPERATURE, TOP_K, TOP_P, MIN_P, DRAW = range(5)  # `settings`, from the host
+TEMPERATURE, TOP_K, TOP_P, MIN_P = range(4)  # `settings`, from the host
 TOKEN, PROBABILITY, BEST, TOTAL, GOAL = range(5)  # `state`; a float32 holds any id below 16 million exactly
 CUT, GUESS = range(2)  # `ranks`: tokens that rank below the cut are out; the guess is the next cut, so far
 
@@ -109,19 +114,21 @@ def try_cuts(
 ) -> None:  # fmt: skip
     """Thread `t` finds how much of this slice would be kept, if the guess's next 8 bits were `t`."""
     thread, block = cuda.threadIdx.x, cuda.blockIdx.x
-    digits = cuda.shared.array(SLICE, float32)
-    amounts = cuda.shared.array(SLICE, float32)
+    digits = cuda.shared.array((BATCHES, BATCH), float32, ALIGNED)
+    amounts = cuda.shared.array((BATCHES, BATCH), float32, ALIGNED)
     take_turn()
-    for i in range(thread, SLICE, THREADS):
-        digits[i] = amounts[i] = ZERO
-        if block * SLICE + i < size:
-            logit = logits[block * SLICE + i]
-            digits[i] = float32((rank(logit) - ranks[GUESS]) >> shift)
-            amounts[i] = ONE if rule == TOP_K else odds(logit, settings, state, ranks)
+    for i in range(EACH):
+        token = block * SLICE + thread * EACH + i
+        logit, place = logits[min(token, size - 1)], (thread * EACH // BATCH, thread * EACH % BATCH + i)
+        amount = ONE if rule == TOP_K else odds(logit, settings, state, ranks)
+        digits[place] = float32((rank(logit) - ranks[GUESS]) >> shift)
+        amounts[place] = amount if token < size else ZERO
     cuda.syncthreads()
     total, digit = ZERO, float32(thread)
-    for i in range(SLICE):
-        total += amounts[i] if digits[i] >= digit else ZERO
+    for batch in range(BATCHES):
+        for i in range(BATCH):
+            amount = amounts[batch, i]
+            total += amount if digits[batch, i] >= digit else ZERO
     kept[block * THREADS + thread] = total
 
 
@@ -134,8 +141,10 @@ def choose_cut(
     by_warp = cuda.shared.array(WARPS, float32)
     take_turn()
     total = ZERO
-    for i in range(slices):
-        total += kept[i * THREADS + thread]
+    for batch in range((slices + BATCH - 1) // BATCH):
+        for i in range(BATCH):
+            amount = kept[min(batch * BATCH + i, slices - 1) * THREADS + thread]
+            total += amount if batch * BATCH + i < slices else ZERO
     if thread == 0 and shift == 24:  # the very first cut keeps everything
         state[GOAL] = settings[TOP_K] if rule == TOP_K else settings[TOP_P] * total
     cuda.syncthreads()
@@ -165,18 +174,19 @@ def add_odds(
 @device
 def land(shares: Floats, first: int, stop: int, distance: Any) -> tuple[int, Any]:
     """Lay the shares end to end: the one that lies at `distance`, and how far into it that is."""
-    chosen, into, passed = first, ZERO, ZERO
-    for i in range(first, stop):
-        if shares[i] > ZERO and passed <= distance:  # if rounding takes us past the end, the last one stays
+    chosen, into, passed, i = first, ZERO, ZERO, first
+    while i < stop:
+        if (shares[i] > ZERO) & (passed <= distance):  # if rounding takes us past the end, the last one stays
             chosen, into = i, distance - passed
-        passed += shares[i]
+        passed, i = passed + shares[i], i + 1
     return chosen, into
 
 
 @cuda.jit
 def draw(
-    logits: Floats, size: int, totals: Floats, slices: int, settings: Floats, state: Floats, ranks: Integers
-) -> None:
+    logits: Floats, size: int, totals: Floats, slices: int, settings: Floats, state: Floats, ranks: Integers,
+    fraction: float,
+) -> None:  # fmt: skip
     """One block: find the slice that the draw lands in, then the thread, then the token."""
     thread = cuda.threadIdx.x
     by_warp = cuda.shared.array(WARPS, float32)
@@ -186,7 +196,7 @@ def draw(
     total = ZERO
     for i in range(thread, slices, THREADS):
         total += totals[i]
-    block, distance = land(totals, 0, slices, settings[DRAW] * block_sum(total, thread, by_warp))
+    block, distance = land(totals, 0, slices, fraction * block_sum(total, thread, by_warp))
     by_thread[thread] = ZERO
     for i in range(thread * EACH, (thread + 1) * EACH):
         by_token[i] = final_odds(logits, block * SLICE + i, size, settings, state, ranks)
