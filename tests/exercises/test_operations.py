@@ -1,0 +1,72 @@
+"""The exercises that are operations of the model, held to transformers' results."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import llamalab
+from llamalab import exercises, measure
+from llamalab.backends.contract import REPLACEABLE
+from llamalab.exercises.desk import declared, find
+from llamalab.exercises.lesson06 import cache_bytes, causal_attention
+from llamalab.exercises.lesson07 import rotate
+from tests.support import DEFAULT, TINY, distance, expected, tiny
+
+SOLUTIONS = {exercise.name: exercise.solution for _, exercise in declared() if exercise.name in REPLACEABLE}
+
+
+@pytest.mark.default_model
+def test_all_the_solutions_together_give_the_usual_reply():
+    solutions = SOLUTIONS | {
+        "embed": find("embed_tokens").solution,
+        "rope": lambda x, cos, sin, pairing: rotate(x, cos, sin),
+    }
+    calls = Counter()
+
+    def counted(name):
+        return lambda *arguments: calls.update([name]) or solutions[name](*arguments)
+
+    model = llamalab.load().with_ops(**{name: counted(name) for name in solutions})
+    case = DEFAULT["greedy"][-1]  # the chat
+    result = model.generate(case["prompt"], temperature=0, max_tokens=len(case["reply_ids"]))
+    assert (result.ids, result.text) == (case["reply_ids"], case["reply"])
+    passage = DEFAULT["passage"]
+    top = np.take_along_axis(model.logits(passage["ids"][:64]), np.array(passage["top_ids"][:64]), axis=1)
+    assert np.abs(top - passage["top_logits"][:64]).max() < 0.01
+    assert set(REPLACEABLE) - calls.keys() == {"matmul", "add", "scale"}  # the arithmetic that NumPy has
+
+
+@pytest.mark.parametrize("name", [name for name in TINY if "Q4" not in name])
+def test_the_solutions_serve_every_family_with_a_cache(name):
+    model, (ids, logits) = tiny(name).with_ops(**SOLUTIONS), expected(name)
+    cache = model.new_cache()
+    ours = [model.logits(part, cache=cache) for part in np.split(ids, [40, 41])]
+    assert distance(np.concatenate(ours), logits) < 1e-4
+
+
+def test_one_head_is_the_models():
+    trace = tiny().trace(expected()[0], keep="blk.1.*")
+    q, k, v, mixed = (trace[f"blk.1.{name}"][:, -1] for name in ("q_rope", "k_rope", "v", "attn_heads"))
+    assert distance(causal_attention(q, k, v), mixed) < 1e-5
+
+
+def test_the_cache_is_as_large_as_the_solution_says():
+    model = tiny("qwen3")
+    assert cache_bytes(model.config, 4) * model.config.context == model.new_cache().nbytes
+    assert cache_bytes(measure.SHAPES["llama-3.1-8b"], 2) == 128 * 1024
+
+
+def test_other_right_answers_pass():
+    def scores(q, keys, scale):
+        out = scale * np.einsum("thd,shd->hts", q, np.repeat(keys, q.shape[1] // keys.shape[1], axis=1))
+        return out + np.triu(np.full(out.shape[1:], -np.inf), len(keys) - len(q) + 1)
+
+    def attend(q, k, v):
+        rows = [k[: t + 1].astype(float) @ q[t] / len(q[t]) ** 0.5 for t in range(len(q))]
+        return np.array([np.average(v[: len(row)], 0, np.exp(row - row.max())) for row in rows])
+
+    assert exercises.check("attention_scores", scores)
+    assert exercises.check("causal_attention", attend)
+    assert exercises.check("swiglu", lambda gate, up: gate * (1 + np.tanh(gate / 2)) / 2 * up)
+    assert exercises.check("rmsnorm", lambda x, w, eps: w * x * ((x**2).mean(-1)[..., None] + eps) ** -0.5)
