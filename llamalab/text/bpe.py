@@ -15,6 +15,10 @@ LETTER_OF_BYTE = {byte: chr(byte) for byte in _VISIBLE} | {b: chr(256 + n) for n
 BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in LETTER_OF_BYTE.items()}
 
 
+def spelt(word: str) -> str:
+    return word.encode("utf-8", "surrogateescape").decode("latin-1").translate(LETTER_OF_BYTE)
+
+
 class BytePairs:
     """Cut the text into words, then join each word's bytes in the order of the file's list of merges."""
 
@@ -46,11 +50,15 @@ class BytePairs:
     def rank(self, left: str, right: str) -> int | None:
         return self.ranks.get(f"{left} {right}")
 
+    def takes_whole(self, letters: str) -> bool:
+        vocabulary = self.vocabulary
+        return self.splitter.whole_words and letters in vocabulary.ids and letters not in vocabulary.special
+
     def encode_word(self, word: str, lacking: set[int]) -> list[int]:
         """The ids of one word. Bytes that have no token are added to `lacking`."""
         ids, special = self.vocabulary.ids, self.vocabulary.special
-        letters = word.encode("utf-8", "surrogateescape").decode("latin-1").translate(LETTER_OF_BYTE)
-        if self.splitter.whole_words and letters in ids and letters not in special:
+        letters = spelt(word)
+        if self.takes_whole(letters):
             return [ids[letters]]
         result = []
         for symbol in merge(letters, self.rank):

@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -117,17 +117,12 @@ class Tokenizer:
         return ids
 
     def _encode(self, text: str, special: bool, disguise: Disguise | None = None) -> list[int]:
-        if broken := NOT_TEXT.search(text):
-            raise LlamalabError(f"The text has half a character, {broken[0]!r}, at index {broken.start()}.")
         ids: list[int] = []
         known: dict[str, list[int]] = {}  # most words have been seen before
         lacking: set[int] = set()
-        pieces = self._special_patterns[special].split(text)  # text, special token, text, ..., text
-        for marker, piece in zip(["", *pieces[1::2]], pieces[::2], strict=True):
+        for marker, piece in self._runs(text, special):
             if marker:
                 ids.append(self._vocabulary.special[marker])
-                if self._is_phi3 and marker not in KEEP_SPACE_IN_PHI3:
-                    piece = piece.lstrip(" \t\n\r\v\f")
             for word in self._scheme.words(disguise.reveal(piece) if disguise else piece) if piece else ():
                 if word not in known:
                     known[word] = self._scheme.encode_word(word, lacking)
@@ -136,6 +131,15 @@ class Tokenizer:
             names = ", ".join(f"0x{byte:02x}" for byte in sorted(lacking))
             warn(f"The vocabulary of {self._file} has no token for the byte {names}, which was left out.")
         return ids
+
+    def _runs(self, text: str, special: bool) -> Iterator[tuple[str, str]]:
+        """Each special token, with the plain text after it. The first run has "" for its token."""
+        if broken := NOT_TEXT.search(text):
+            raise LlamalabError(f"The text has half a character, {broken[0]!r}, at index {broken.start()}.")
+        pieces = self._special_patterns[special].split(text)  # text, special token, text, ..., text
+        for marker, piece in zip(["", *pieces[1::2]], pieces[::2], strict=True):
+            swallows = self._is_phi3 and marker and marker not in KEEP_SPACE_IN_PHI3
+            yield marker, piece.lstrip(" \t\n\r\v\f") if swallows else piece
 
     def _is_special(self, token_id: int) -> bool:
         return self._vocabulary.types[token_id] in SPECIAL_TYPES
