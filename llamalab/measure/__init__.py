@@ -2,7 +2,22 @@
 
 from llamalab.measure.accounting import memory_table
 from llamalab.measure.benchmark import bandwidth, benchmark
+from llamalab.measure.cards import gpu_figures
+from llamalab.measure.divergence import compare_traces
 from llamalab.measure.layouts import compare_layouts
+from llamalab.measure.limits import roofline, time_by_operation
 from llamalab.measure.shapes import SHAPES, Shape, random_model
 
-__all__ = ["SHAPES", "Shape", "bandwidth", "benchmark", "compare_layouts", "memory_table", "random_model"]
+__all__ = [
+    "SHAPES",
+    "Shape",
+    "bandwidth",
+    "benchmark",
+    "compare_layouts",
+    "compare_traces",
+    "gpu_figures",
+    "memory_table",
+    "random_model",
+    "roofline",
+    "time_by_operation",
+]

@@ -1,9 +1,13 @@
 """Things to play with in a notebook, each made in one call. docs/course-api.md describes each name."""
 
+from llamalab.widgets.attention import AttentionHeads
 from llamalab.widgets.bits import BitInspector
+from llamalab.widgets.blocks import BlockAnatomy
 from llamalab.widgets.chat import Chat
+from llamalab.widgets.divergence import TraceComparison
 from llamalab.widgets.explorer import GGUFExplorer
 from llamalab.widgets.memory import MemoryComparison
+from llamalab.widgets.merges import MergeStepper
 from llamalab.widgets.rope_dials import RopeDials
 from llamalab.widgets.rope_scaling import ScalingExplorer
 from llamalab.widgets.sampling import SamplingDials
@@ -11,14 +15,18 @@ from llamalab.widgets.token_text import TokenChips, live
 from llamalab.widgets.workbench import Workbench
 
 __all__ = [
+    "AttentionHeads",
     "BitInspector",
+    "BlockAnatomy",
     "Chat",
     "GGUFExplorer",
     "MemoryComparison",
+    "MergeStepper",
     "RopeDials",
     "SamplingDials",
     "ScalingExplorer",
     "TokenChips",
+    "TraceComparison",
     "Workbench",
     "live",
 ]

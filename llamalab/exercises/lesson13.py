@@ -1,0 +1,228 @@
+"""Lesson 13, Bug clinic: find the first divergence, name the fault, write the test."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from llamalab.exercises.exercise import Exercise
+
+Arrays = dict[str, np.ndarray]
+
+
+def first_divergence(healthy: dict, suspect: dict, tolerance: float) -> tuple[str, int] | None:
+    for name in healthy:  # in the order of the forward pass
+        a, b = (trace[name].reshape(len(trace[name]), -1) for trace in (healthy, suspect))
+        distances = np.linalg.norm(b - a, axis=1) / (np.linalg.norm(a, axis=1) + 1e-30)
+        wrong = ~(distances <= tolerance)  # NaN is not within tolerance, though it is not above it either
+        if wrong.any():
+            return name, int(wrong.argmax())
+    return None
+
+
+def _trace_cases() -> Iterator[tuple[Arrays, Arrays, float]]:
+    def arrays(**rows: Any) -> Arrays:
+        return {name: np.array(values, float) for name, values in rows.items()}
+
+    ones = [[1], [1], [1]]
+    yield arrays(q=[[3, 4], [3, 4]]), arrays(q=[[3, 4], [3, 5]]), 0.1
+    yield arrays(q=[[3, 4]]), arrays(q=[[3, 4.1]]), 0.1
+    yield arrays(q=ones), arrays(q=[[1], [1.5], [9]]), 0.1
+    yield arrays(q=ones, k=ones), arrays(q=[[1], [1], [2]], k=[[9], [9], [9]]), 0.1
+    yield arrays(q=[[5000], [0.001]]), arrays(q=[[5001], [0.002]]), 0.01
+    yield arrays(q=ones), arrays(q=[[1], [np.nan], [1]]), 0.1
+    yield arrays(sin=[[0], [1]]), arrays(sin=[[0], [1]]), 0.1
+    yield arrays(q=[[1000], [1]]), arrays(q=[[1000], [2]]), 0.1
+    yield arrays(q=[[[1], [1]], [[1], [1]]]), arrays(q=[[[1], [1]], [[2], [1]]]), 0.1
+
+
+def _search(slip: str, healthy: Arrays, suspect: Arrays, tolerance: float) -> tuple[str, int] | None:
+    found = []
+    for name in sorted(healthy) if slip == "sorted" else healthy:
+        a, b = (t[name] if slip == "heads" else t[name].reshape(len(t[name]), -1) for t in (healthy, suspect))
+        size: Any = {"absolute": 1, "whole": np.linalg.norm(a)}.get(slip, np.linalg.norm(a, axis=-1))
+        distances = np.linalg.norm(b - a, axis=-1) / (size + (0 if slip == "zeros" else 1e-30))
+        limit = 0 if slip == "exact" else tolerance
+        if (wrong := distances > limit if slip == "nan" else ~(distances <= limit)).any():
+            found.append((name, int((distances if slip == "worst" else wrong).argmax())))
+    if slip == "last" and len(found) > 1:
+        return found[-1][0], found[0][1]
+    return found[0] if found else None
+
+
+FIRST_DIVERGENCE = Exercise(
+    solution=first_divergence,
+    starter='''
+def first_divergence(healthy, suspect, tolerance):
+    """Two dicts of (tokens, ...) arrays, alike in names and shapes -> (name, token), or None."""
+    raise NotImplementedError
+''',
+    hints=[
+        "Go through the names in the dict's own order, and return at the first that has a bad token.",
+        "`x.reshape(len(x), -1)` gives a row for each token, and `np.linalg.norm(x, axis=1)` the lengths.",
+        "`wrong = ~(distances <= tolerance)` is true for NaN too, and `wrong.argmax()` is its first True.",
+    ],
+    cases=_trace_cases,
+    mistakes={
+        partial(_search, slip): hint
+        for slip, hint in {
+            "exact": "Any difference sets yours off. Healthy engines round differently: use `tolerance`.",
+            "worst": "You found the worst token. We want the first that is out of tolerance.",
+            "sorted": "That name is downstream of another bad one. Keep to the dict's order, and finish "
+            "all the tokens of one name before you go on to the next.",
+            "last": "You went on after a divergence. Return as soon as you have one.",
+            "absolute": "Your distance grows with the values. Divide by the healthy row's length.",
+            "whole": "You divided by the length of the whole array, so one large token hides the others. "
+            "Divide each row by its own.",
+            "nan": "NaN slipped through, since `nan > tolerance` is False. Ask what is not `<= tolerance`.",
+            "zeros": "A row of zeros gave 0 / 0, though it is right. Add 1e-30 to the length.",
+            "heads": "With three axes you got a distance for each head. Reshape to (tokens, -1) first.",
+        }.items()
+    },
+)
+
+
+def name_fault(name: str, token: int, prompt_tokens: int) -> str:
+    step = name.split(".")[-1]
+    if step == "cos":  # a wrong theta spoils every position but 0, and a jump spares the prompt
+        return "theta" if token < prompt_tokens else "position jump"
+    if step in ("attn_scores", "attn_weights", "attn_heads"):  # token 0 has nothing too old to see
+        return "head grouping" if token == 0 else "short window"
+    places = {"ids": "double BOS", "attn_norm": "epsilon", "q_rope": "pairing", "ffn_hidden": "activation"}
+    return places.get(step, "damaged tensor")  # all the other suspects come out of a matrix
+
+
+def _finding_cases() -> Iterator[tuple[str, int, int]]:
+    yield from [
+        ("ids", 1, 36), ("blk.0.attn_norm", 0, 36), ("blk.0.ffn_hidden", 0, 36), ("blk.0.q_rope", 1, 36),
+        ("rope.cos", 1, 36), ("rope.cos", 36, 36), ("rope.cos", 9, 9), ("blk.0.attn_scores", 0, 36),
+        ("blk.0.attn_scores", 20, 36), ("blk.0.attn_scores", 31, 12), ("blk.17.ffn_up", 0, 36),
+        ("blk.8.ffn_gate", 0, 12),
+    ]  # fmt: skip
+
+
+def _confusing(right: str, wrong: str, name: str, token: int, prompt_tokens: int) -> str:
+    fault = name_fault(name, token, prompt_tokens)
+    return wrong if fault == right else fault
+
+
+NAME_FAULT = Exercise(
+    solution=name_fault,
+    starter='''
+def name_fault(name, token, prompt_tokens):
+    """A first divergence, and the length of the prompt -> one of exercises.FAULTS."""
+    raise NotImplementedError
+''',
+    hints=[
+        "For each fault, ask which step is the first to use the thing that is wrong. "
+        "`name.split('.')[-1]` is the step without its block.",
+        "Two faults first show in `rope.cos`, and two in `attn_scores`. The token tells them apart.",
+        "To see a known fault, examine `exercises.patient(model, fault=...)`, and compare it with `healthy`.",
+    ],
+    cases=_finding_cases,
+    mistakes={
+        partial(_confusing, *pair): hint
+        for pair, hint in {
+            ("position jump", "theta"): "A wrong theta would spoil the prompt's rows of the tables too. "
+            "Here they are right, and the trouble begins at token `prompt_tokens`.",
+            ("theta", "position jump"): "This table is already wrong inside the prompt, before any jump.",
+            ("pairing", "theta"): "Theta goes into the tables, and they agree. What else does `q_rope` use?",
+            ("short window", "head grouping"): "Reading the wrong KV head is wrong from token 0 on. "
+            "Here the early tokens are right.",
+            (
+                "head grouping",
+                "short window",
+            ): "Token 0 sees only itself, so no window can be too short for it.",
+            ("damaged tensor", "activation"): "The activation comes after `ffn_gate` and `ffn_up`, "
+            "and would have shown in block 0.",
+        }.items()
+    },
+)
+
+
+def logits_agree(reference: "Any", engine: "Any", ids: list[int]) -> bool:
+    right, cache = reference.logits(ids), engine.new_cache()
+    steps = [ids[:-3], ids[-3:-2], ids[-2:-1], ids[-1:]]  # a prefill, and then three steps of decoding
+    found = np.concatenate([engine.logits(step, cache=cache) for step in steps])
+    distances = np.linalg.norm(found - right, axis=1) / np.linalg.norm(right, axis=1)
+    return bool(np.all(distances <= 1e-4))
+
+
+@dataclass(repr=False)
+class ToyEngine:
+    """Its logits depend on all the ids so far, and have one clear winner."""
+
+    habit: str
+
+    def new_cache(self) -> list[int]:
+        return []
+
+    def logits(self, ids: Any, cache: list[int] | None = None) -> np.ndarray:
+        past = [] if cache is None else cache
+        slots = len(past) + np.arange(len(ids))
+        past.extend(ids)
+        exact = 20 * np.eye(10)[np.cumsum(past)[slots] % 10] + np.arange(10)
+        error = {
+            "rounds differently": 1e-5,
+            "is wrong by 0.1%": 1e-3,
+            "is wrong only when decoding": 0.1 * (slots[0] > 0 and len(ids) == 1),
+            "is wrong only early in the prompt": 0.1 * (slots == 1),
+            "gives NaN": np.nan,
+        }.get(self.habit, 0)
+        return (exact * (1 + np.reshape(error, (-1, 1)))).astype(np.float32)
+
+    def __repr__(self) -> str:
+        return f"<toy engine that {self.habit}>"
+
+
+def _engine_cases() -> Iterator[tuple[ToyEngine, ToyEngine, list[int]]]:
+    for habit in (
+        "is right", "rounds differently", "is wrong by 0.1%", "is wrong only when decoding",
+        "is wrong only early in the prompt", "gives NaN",
+    ):  # fmt: skip
+        yield ToyEngine("is right"), ToyEngine(habit), [3, 1, 4, 1, 5, 9, 2, 6]
+
+
+def _weak_test(slip: str, reference: Any, engine: Any, ids: list[int]) -> bool:
+    cache = None if slip == "no cache" else engine.new_cache()
+    steps = [ids] if slip == "no decoding" else [ids[:-3], *([token] for token in ids[-3:])]
+    right, found = reference.logits(ids), np.concatenate([engine.logits(s, cache=cache) for s in steps])
+    distances = np.linalg.norm(found - right, axis=1) / np.linalg.norm(right, axis=1)
+    verdicts = {
+        "exact": np.array_equal(found, right),
+        "best guess": np.array_equal(found.argmax(axis=1), right.argmax(axis=1)),
+        "last row": distances[-1] <= 1e-4,
+        "nan": not np.any(distances > 1e-4),
+    }
+    return bool(verdicts.get(slip, np.all(distances <= 1e-4)))
+
+
+LOGITS_AGREE = Exercise(
+    solution=logits_agree,
+    starter='''
+def logits_agree(reference, engine, ids):
+    """True if, at every token, the engine's logits are within a distance of 1e-4 of the reference's."""
+    raise NotImplementedError
+''',
+    hints=[
+        "The right answer is `reference.logits(ids)`. For the other side, start with `engine.new_cache()`.",
+        "Call `engine.logits(step, cache=cache)` four times, and join the rows with `np.concatenate`.",
+        "Finish with `np.all(distances <= 1e-4)`, which NaN cannot pass.",
+    ],
+    cases=_engine_cases,
+    mistakes={
+        partial(_weak_test, slip): hint
+        for slip, hint in {
+            "exact": "Your test fails an engine that only rounds differently. Allow a distance of 1e-4.",
+            "no cache": "Your test fails even a perfect engine. Give every step the same `cache`.",
+            "best guess": "Small faults get past you. Compare all the logits, and not only the best token.",
+            "no decoding": "Your test never decodes. Feed the last three ids one at a time, with a cache.",
+            "last row": "A fault in the prefill got past you. Compare every token's row.",
+            "nan": "An engine that gives NaN passes your test, since `nan > 1e-4` is False.",
+        }.items()
+    },
+)
+
+EXERCISES = [FIRST_DIVERGENCE, NAME_FAULT, LOGITS_AGREE]

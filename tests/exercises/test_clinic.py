@@ -1,0 +1,125 @@
+"""The method of lesson 13 finds every fault, and the solutions of lesson 14 make a real engine."""
+
+import nbformat
+import numpy as np
+import pytest
+
+import llamalab
+from llamalab import exercises, measure
+from llamalab.exercises.lesson13 import first_divergence, logits_agree, name_fault
+from llamalab.exercises.lesson14 import EXERCISES
+from tests.support import DEFAULT, distance, expected, refused, tiny, tiny_path
+from tools.run_lessons import NOTEBOOKS
+
+CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
+
+
+def examine(engine):
+    """As the lesson does: a prefill, and then fixed tokens one at a time."""
+    prompt, cache = engine.tokenizer.encode_chat(CHAT), engine.new_cache()
+    return [{"ids": ids, **engine.trace(ids, cache=cache)} for ids in [prompt, [504]]]
+
+
+@pytest.fixture(scope="module")
+def healthy(default_model):
+    ids = [*default_model.tokenizer.encode_chat(CHAT), 504]
+    return {"ids": ids, **default_model.trace(ids)}
+
+
+@pytest.fixture(scope="module")
+def fast(default_model):
+    return llamalab.load(backend="numba")
+
+
+@pytest.mark.slow
+def test_a_healthy_engine_shows_no_divergence(healthy, fast):
+    assert measure.compare_traces(healthy, examine(fast)).first is None
+    assert logits_agree(fast, fast, healthy["ids"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(len(exercises.FAULTS)))
+def test_the_method_finds_the_fault(healthy, fast, seed):
+    patient = exercises.patient(fast, seed)
+    steps = examine(patient)
+    comparison = measure.compare_traces(healthy, steps)
+    assert patient.diagnose(name_fault(*comparison.first, len(healthy["ids"]) - 1))
+    assert comparison.distances["logits"][: len(healthy["ids"])].max() > 1e-4  # the result really changed
+
+
+def test_each_round_of_seeds_holds_every_kind_and_one_diagnosis_is_right():
+    model, count = tiny("qwen3"), len(exercises.FAULTS)
+    rounds = [
+        [
+            fault
+            for seed in range(at, at + count)
+            for fault in exercises.FAULTS
+            if exercises.patient(model, seed).diagnose(fault)
+        ]
+        for at in (0, count)
+    ]
+    assert sorted(rounds[0]) == sorted(rounds[1]) == sorted(exercises.FAULTS) and rounds[0] != rounds[1]
+    assert exercises.patient(model, "Zoë").reveal() == exercises.patient(model, "Zoë").reveal()
+    assert len({repr(exercises.patient(model, seed)) for seed in range(count)}) == 1
+
+
+@pytest.mark.parametrize("family", ["qwen3", "phi3-longrope-partial", "granite"])
+def test_faults_change_other_families_and_leave_the_model_alone(family):
+    model, ids = tiny(family), list(range(3, 43))
+    before = model.logits(ids)
+    for seed in range(len(exercises.FAULTS)):
+        patient = exercises.patient(model, seed)
+        cache = patient.new_cache()
+        logits = np.concatenate([patient.logits(step, cache=cache) for step in (ids[:-1], ids[-1:])])
+        assert patient.diagnose("double BOS") or distance(logits, before) > 1e-5, patient.reveal()
+    np.testing.assert_array_equal(model.logits(ids), before)
+
+
+def test_the_theta_fault_is_a_model_loaded_with_that_theta():
+    patient = exercises.patient(tiny(), fault="theta")
+    theta = float(patient.reveal().message.split()[3].replace(",", ""))
+    np.testing.assert_array_equal(patient.logits([5, 9, 2]), tiny(rope_theta=theta).logits([5, 9, 2]))
+
+
+def test_refusals():
+    model = tiny()
+    for action, message in [
+        (lambda: exercises.patient(3), "model must come from"),
+        (lambda: exercises.patient(model, -1), "seed must be a whole number"),
+        (lambda: exercises.patient(model, fault="gremlins"), "fault must be one of double BOS, theta"),
+        (lambda: exercises.patient(model).diagnose("rope"), "fault must be one of"),
+        (lambda: exercises.patient(model, fault="theta").logits([]), "no token ids"),
+    ]:
+        with refused(message):
+            action()
+
+
+def test_first_divergence_finds_a_planted_edit():
+    model, keep = tiny(), ["*.q", "*.mid", "*.out"]
+    edits = {"blk.1.attn_out": lambda out: out * np.array([[1], [1], [1.1], [3]])}
+    healthy, suspect = (model.trace([5, 9, 2, 7], keep=keep, edits=each) for each in (None, edits))
+    assert first_divergence(healthy, suspect, 1e-4) == ("blk.1.mid", 2)
+
+
+def lessons_engine(path):
+    """What lesson 14's cells tagged `engine` define for this file, with the solutions as the answers."""
+    names = {"np": np, "llamalab": llamalab, "path": path}
+    for cell in nbformat.read(NOTEBOOKS / "14-your-own-engine.ipynb", 4).cells:
+        if "engine" in cell.metadata.get("tags", []):
+            exec(cell.source, names)
+    vars(names["my"]).update({exercise.name: exercise.solution for exercise in EXERCISES})
+    return names
+
+
+def test_the_lessons_engine_gives_transformers_reply(default_model):
+    engine = lessons_engine(default_model.file.path)
+    case = DEFAULT["greedy"][0]
+    assert (
+        engine["my"].speak(engine["new_engine"](), case["prompt_ids"], {0, 2}, 12) == case["reply_ids"][:12]
+    )
+
+
+def test_the_lessons_engine_gives_transformers_logits_for_another_llama():
+    ids, logits = expected("mistral")
+    step, ids = lessons_engine(tiny_path("mistral"))["new_engine"](), ids.tolist()
+    assert distance(np.concatenate([step(ids[:-1], 0), step(ids[-1:], len(ids) - 1)]), logits) < 1e-4
