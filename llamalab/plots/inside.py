@@ -14,7 +14,7 @@ from llamalab._errors import LlamalabError, brief, whole_number
 from llamalab.backends.reference import matmul, rmsnorm, softmax
 from llamalab.model.model import Model, Prompt
 from llamalab.plots.style import INK, PAPER, panel
-from llamalab.plots.tokens import FONT, _drawable, token_label
+from llamalab.plots.tokens import FONT, drawable, token_label
 from llamalab.text.tokenizer import Tokenizer, checked_ids
 
 SHADES = colormaps["Blues"].with_extremes(bad="#D9D9D9")  # grey is the future, which no head can see
@@ -107,7 +107,7 @@ def without_future(shares: np.ndarray) -> np.ma.MaskedArray:
 
 
 def _label(tokenizer: Tokenizer, token: int, limit: int) -> str:
-    return _drawable(token_label(tokenizer, int(token)), limit)
+    return drawable(token_label(tokenizer, int(token)), limit)
 
 
 def _color_bar(image: AxesImage, ax: Axes, label: str) -> None:

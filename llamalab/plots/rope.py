@@ -27,7 +27,7 @@ from llamalab.plots.rope_curves import (
     usual_schemes,
 )
 from llamalab.plots.style import COLORS, INK, panel
-from llamalab.plots.tokens import _drawable
+from llamalab.plots.tokens import drawable
 
 AXIS_LABELS = {
     "wavelength": "wavelength (tokens per turn)",
@@ -238,5 +238,5 @@ def name_lines(owner: Any, lines: Sequence[Line2D], labels: Sequence[str], **pla
 
 def label(name: str, limit: int = 40) -> str:
     """A name that fits, and that the font can draw. Names tend to differ at their ends, so both stay."""
-    text = _drawable(printable(name), limit=2**16)
+    text = drawable(printable(name), limit=2**16)
     return text if len(text) <= limit else f"{text[: limit // 2 - 1]}…{text[-(limit // 2) :]}"

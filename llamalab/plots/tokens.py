@@ -42,7 +42,7 @@ def next_tokens(
         raise LlamalabError(f"reshaped has {len(shown):,} values, and probabilities has {len(own):,}.")
     order = np.argsort(-own, kind="stable")
     best, rest = np.split(order, [whole_number("top", top, 1)])
-    labels = [_drawable(token_label(tokenizer, token)) for token in best] + [f"{len(rest):,} others"]
+    labels = [drawable(token_label(tokenizer, token)) for token in best] + [f"{len(rest):,} others"]
     rows = np.arange(len(best) + bool(len(rest)))
     before, after = (np.append(p[best], p[rest].sum())[rows] for p in (own, shown))
 
@@ -76,7 +76,7 @@ def _distribution(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def _drawable(label: str, limit: int = 20) -> str:
+def drawable(label: str, limit: int = 20) -> str:
     """Spell out the characters that the font lacks, which would all be drawn as the same box."""
     font = font_manager.get_font(font_manager.findfont(FONT))
     label = "".join(char if font.get_char_index(ord(char)) else ascii(char)[1:-1] for char in label)
