@@ -28,13 +28,13 @@ def course_map(config: Config, *, ax: Axes | None = None) -> Figure:
     def note(x: float, y: float, text: str) -> None:
         ax.text(x, y, text, ha="center", va="center", fontsize=9, style="italic", color=INK)
 
-    box(9, 24, 13, "green", "Tokenizer", "03 Tokens*")
-    inside = "05 The forward pass*\n06 Attention and the KV cache*\n07 RoPE   08 Stretching RoPE"
+    box(9, 24, 13, "green", "Tokenizer", "03 Tokens")
+    inside = "05 The forward pass\n06 Attention and the KV cache\n07 RoPE   08 Stretching RoPE"
     box(31, 24, 30, "blue", f"Model: {config.blocks} blocks", inside)
     box(72, 24, 17, "orange", "Sampler", "04 Live\ngeneration")
-    box(1, 1, 29, "grey", "The weights", "02 Inside a GGUF file\n09 F16 versus F32\n10 Quantisation*")
-    box(34, 1, 29, "grey", "The hardware", "11 The speed limit*\n12 Kernels on the GPU*")
-    box(72, 1, 27, "purple", "All of it", "13 Bug clinic*\n14 Your own engine*")
+    box(1, 1, 29, "grey", "The weights", "02 Inside a GGUF file\n09 F16 versus F32\n10 Quantisation")
+    box(34, 1, 29, "grey", "The hardware", "11 The speed limit\n12 Kernels on the GPU")
+    box(72, 1, 27, "purple", "All of it", "13 Bug clinic\n14 Your own engine")
     steps = [(1, 8.6, "prompt"), (22.4, 30.6, "token\nids"), (61.4, 71.6, f"{config.vocabulary:,}\nlogits")]
     for start, end, carried in [*steps, (89.4, 99, "next\ntoken")]:
         arrow((start, 29), (end, 29))
@@ -43,5 +43,4 @@ def course_map(config: Config, *, ax: Axes | None = None) -> Figure:
     note(53.5, 43, "add the token to the ids, and go round again")
     arrow((15.5, 13.4), (15.5, 18), (40, 18), (40, 23.6))
     arrow((48.5, 13.4), (48.5, 23.6))
-    note(91, 15.5, "* not yet written")
     return figure
