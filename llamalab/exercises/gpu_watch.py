@@ -1,0 +1,142 @@
+"""Numba's simulator, with every read and write noted down.
+
+A GPU reads past the end of an array without a word, and a kernel that lacks a barrier may be right by luck.
+The notes show both faults on every run, in whatever order the threads happened to go.
+"""
+
+import inspect
+import sys
+import threading
+from collections import defaultdict
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+from numba.cuda.simulator import kernelapi
+from numba.cuda.simulator.kernel import BlockThread
+
+from llamalab.backends.cuda.simulator import _is_alive_after_a_pause
+from llamalab.exercises.gpu import BarrierMissed, DataRace, EndlessLoop, KernelError, OutOfBounds
+
+MOST_STEPS = {"barriers": 300, "accesses": 100_000}  # for one thread
+
+
+class Access(NamedTuple):
+    block: int
+    thread: int
+    barriers: int  # that the thread had passed
+    verb: str  # "reads", "writes", or "updates" for an atomic operation
+
+    def __str__(self) -> str:
+        return f"thread {self.thread} of block {self.block} {self.verb}"
+
+
+def _step(kind: str) -> Any:
+    """Count one more barrier or access for the running thread, and return that thread."""
+    thread = threading.current_thread()
+    vars(thread)[kind] = count = vars(thread).get(kind, 0) + 1
+    if count > MOST_STEPS[kind]:
+        raise EndlessLoop(f"a thread was stopped after {MOST_STEPS[kind]:,} {kind}. Does every loop end?")
+    return thread
+
+
+class Watched:
+    """An array, or a part of one, that notes who touches each of its cells."""
+
+    def __init__(self, name: str, values: np.ndarray, cells: Any = None, notes: Any = None) -> None:
+        self.name, self.values = name, values
+        self.cells = np.arange(values.size).reshape(values.shape) if cells is None else cells
+        self.notes: dict[int, set[Access]] = defaultdict(set) if notes is None else notes
+        self.shape, self.size, self.ndim, self.dtype = values.shape, values.size, values.ndim, values.dtype
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        cells = self.find(index)
+        if cells.ndim:
+            return Watched(self.name, self.values[index], cells, self.notes)
+        self.note(int(cells), "reads")
+        return self.values[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        for cell in self.find(index).flat:
+            self.note(int(cell), "writes")
+        self.values[index] = value
+
+    def whole(self, *_: Any, **__: Any) -> Any:
+        raise KernelError(f"{self.name} is used as a whole array. A kernel works on one number at a time")
+
+    __array__ = __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = __rmul__ = sum = whole
+
+    def find(self, index: Any) -> Any:
+        try:
+            return self.cells[index]
+        except IndexError as error:
+            if "out of bounds" in str(error):
+                raise OutOfBounds(f"in {self.name}, {error}") from None
+            raise IndexError(f"{self.name} of shape {self.shape} cannot take the index {index!r}") from None
+
+    def note(self, cell: int, verb: str) -> None:
+        thread = _step("accesses")
+        if sys._getframe(2).f_globals is vars(kernelapi):
+            verb = "updates"
+        self.notes[cell].add(
+            Access(thread.blockIdx.x, thread.thread_id, vars(thread).get("barriers", 0), verb)
+        )
+
+    def refuse_races(self) -> None:
+        """Two threads race if one changes a cell that the other touches, with no barrier between."""
+        for cell, accesses in sorted(self.notes.items()):
+            for one in sorted(access for access in accesses if access.verb != "reads"):
+                for other in sorted(accesses):
+                    in_turn = one.block == other.block and (
+                        one.thread == other.thread or one.barriers != other.barriers
+                    )
+                    if not in_turn and not one.verb == other.verb == "updates":
+                        place = ", ".join(map(str, np.unravel_index(cell, self.shape)))
+                        raise DataRace(f"{one} {self.name}[{place}], and {other} it, in no fixed order")
+                if one.verb == "updates" and all(access.verb == "updates" for access in accesses):
+                    break
+
+
+def simulate(kernel: Any, blocks: int, threads: int, arguments: list[Any]) -> None:
+    """Run the kernel on these arrays, in place. Raises if it did what a GPU might punish."""
+    names = list(inspect.signature(kernel.py_func).parameters)
+    if len(names) != len(arguments):
+        raise KernelError(f"The kernel takes {len(names)} arguments, and was given {len(arguments)}.")
+    given = [Watched(n, a) if isinstance(a, np.ndarray) else a for n, a in zip(names, arguments, strict=True)]
+    shared: dict[Any, Watched] = {}
+    barriers: dict[int, dict[int, int]] = defaultdict(dict)  # by block and thread
+    wait = BlockThread.syncthreads
+
+    def shared_array(_: Any, shape: Any, dtype: Any, **options: Any) -> Watched:
+        thread: Any = threading.current_thread()
+        caller, kind = sys._getframe(1), np.dtype(getattr(dtype, "name", dtype))
+        junk = np.full(shape, np.nan if kind.kind == "f" else 99, kind)  # a GPU does not clear it either
+        return shared.setdefault((thread.blockIdx.x, caller.f_code, caller.f_lasti), Watched("shared", junk))
+
+    def barrier(thread: Any) -> None:
+        barriers[thread.blockIdx.x][thread.thread_id] = _step("barriers").barriers
+        wait(thread)
+
+    with (
+        patch.object(kernelapi.FakeCUDAShared, "array", shared_array),
+        patch.object(BlockThread, "syncthreads", barrier),
+        patch.object(BlockThread, "is_alive", _is_alive_after_a_pause),
+    ):
+        kernel[blocks, threads](*given)
+
+    for block, passed in sorted(barriers.items()):
+        counts = [passed.get(thread, 0) for thread in range(threads)]
+        if min(counts) < max(counts):
+            raise BarrierMissed(
+                f"in block {block}, thread {np.argmax(counts)} came to {max(counts)} barriers, "
+                f"and thread {np.argmin(counts)} to {min(counts)}"
+            )
+    for array in (*(shared[key] for key in sorted(shared, key=lambda key: key[0])), *given):
+        if isinstance(array, Watched):
+            array.refuse_races()
