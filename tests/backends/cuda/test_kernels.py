@@ -155,3 +155,17 @@ def test_the_ladder(step):
     assert distance(out.copy_to_host(), matrix.astype(np.float64) @ x) < 1e-6
     with refused("viewed as uint16"):
         ladder.multiply(ladder.STEPS[step], matrix, x)
+
+
+def test_a_cut_is_chosen_over_more_than_one_batch_of_slices():
+    from llamalab.backends.cuda.compiler import Launch
+    from llamalab.backends.cuda.kernels import sampling
+    from llamalab.backends.cuda.memory import DeviceArray, gpu
+
+    slices = 126  # as for Llama 3's vocabulary
+    by_digit = np.random.default_rng(4).integers(5, size=(slices, 256))
+    kept = by_digit[:, ::-1].cumsum(axis=1)[:, ::-1].astype(np.float32)
+    state, ranks = DeviceArray.of(np.zeros(5, np.float32)), DeviceArray.of(np.zeros(2, np.int64))
+    args = DeviceArray.of(kept), slices, sampling.TOP_K, 24, (1.0, 30_000.0, 1.0, 0.0), state, ranks
+    gpu().launch(Launch(sampling.choose_cut, (1,), (sampling.THREADS,), args))
+    assert ranks.to_numpy()[sampling.GUESS] >> 24 == np.flatnonzero(kept.sum(axis=0) >= 30_000).max()
