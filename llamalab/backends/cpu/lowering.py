@@ -13,7 +13,7 @@ from llamalab.backends.cpu.replay import Job
 from llamalab.backends.cpu.simd import PANEL
 from llamalab.files.tensor import Tensor
 
-FEW_TOKENS = max(PANEL // 4, 5)  # up to here, going token by token beats filling a panel with zeros
+FEW_TOKENS = max(PANEL // 4, 8)  # up to here, going token by token beats filling a panel with zeros
 SMALLEST_TASK = 4096  # values; less is not worth handing to another thread
 MATVEC_TASK = 2**20  # multiplications; each task starts with a wait for memory
 
