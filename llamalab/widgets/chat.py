@@ -1,6 +1,8 @@
 """A chat that streams in a thread, so that the kernel is free to hear the Stop button."""
 
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ipywidgets
@@ -13,6 +15,7 @@ from llamalab.widgets.reply import Reply
 from llamalab.widgets.token_text import PROSE, Pace, plain, status
 
 SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
+PIECE = 64  # tokens of a prompt between two looks at the Stop button
 ENDINGS = {
     "": "writing…",
     "stop_token": "the model ended its reply",
@@ -123,14 +126,27 @@ class Chat(Panel):
             self._show(None)
 
     def _start(self, reply: Reply) -> None:
-        stream = self._model.stream(reply.ids(), cache=self._cache, **self._settings())
+        begin = partial(self._model.stream, reply.ids(), cache=self._cache, **self._settings())
+        begin()  # this refuses a bad prompt or setting now, and runs nothing
         self._stopping.clear()
         self._show(reply)
-        self._in_background(lambda: self._write(reply, stream))
+        self._in_background(lambda: self._write(reply, begin))
 
-    def _write(self, reply: Reply, stream: Stream) -> None:
+    def _read(self, ids: list[int]) -> bool:
+        """Take a long prompt into the cache a piece at a time. Returns False if Stop came in between."""
+        for end in range(self._cache._shared_prefix(ids) + PIECE, len(ids), PIECE):
+            self._model.generate(ids[:end], max_tokens=1, temperature=0, cache=self._cache)
+            if self._stopping.is_set():
+                return False
+        return True
+
+    def _write(self, reply: Reply, begin: Callable[[], Stream]) -> None:
         pace, ending = Pace(), "failed"
         try:
+            if not self._read(reply.ids()):
+                ending = "stopped"
+                return
+            stream = begin()
             for token in stream:
                 reply.add(token.id, token.probability)
                 if pace.tick():

@@ -155,3 +155,22 @@ def test_snapshots_hold_the_text_as_text():
         widget.wait()
         html = widget._repr_mimebundle_()["text/html"]
         assert "&lt;" in html and "<script" not in html and "tokens" in html
+
+
+def test_stop_is_heard_inside_a_long_prompt_and_the_pieces_change_nothing():
+    prompt, fed, plain = "x " * 100, [], tiny()
+
+    def embed(table, ids):
+        fed.append(len(ids))
+        if len(fed) == 1:
+            chat.stop()
+        return table[ids]
+
+    chat = widgets.Chat(plain.with_ops(embed=embed), **GREEDY)
+    chat.ask(prompt)
+    chat.wait()
+    assert (fed, chat.text) == ([64], "") and "stopped" in chat._status.value
+    chat._forget()
+    chat.ask(prompt)
+    chat.wait()
+    assert ids_of(chat) == plain.generate([user(prompt)], **GREEDY).ids
