@@ -26,7 +26,7 @@ COLORS = {
     "grey": "#8C8C8C",
 }
 INK, FAINT, PAPER = "#222222", "#E3E3E3", "#FFFFFF"
-SEQUENTIAL, DIVERGING = "viridis", "RdBu_r"  # colour maps for amounts, and for signed values
+DIVERGING = "RdBu_r"  # the colour map for signed values
 SIZE = (7.5, 3.4)  # inches
 DPI, SCREEN_DPI = 144, 96  # drawn finer than it is shown, to stay sharp on a dense screen
 
