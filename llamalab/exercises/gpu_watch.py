@@ -15,7 +15,7 @@ import numpy as np
 from numba.cuda.simulator import kernelapi
 from numba.cuda.simulator.kernel import BlockThread
 
-from llamalab.backends.cuda.simulator import _is_alive_after_a_pause
+from llamalab.backends.cuda.simulator import mended_scheduler
 from llamalab.exercises.gpu import BarrierMissed, DataRace, EndlessLoop, KernelError, OutOfBounds
 
 MOST_STEPS = {"barriers": 300, "accesses": 100_000}  # for one thread
@@ -126,7 +126,7 @@ def simulate(kernel: Any, blocks: int, threads: int, arguments: list[Any]) -> No
     with (
         patch.object(kernelapi.FakeCUDAShared, "array", shared_array),
         patch.object(BlockThread, "syncthreads", barrier),
-        patch.object(BlockThread, "is_alive", _is_alive_after_a_pause),
+        mended_scheduler(),
     ):
         kernel[blocks, threads](*given)
 

@@ -67,6 +67,28 @@ def test_one_slip_in_the_reduction_is_named(old, new, words):
     assert verdict.status == "failed" and words in verdict.message
 
 
+FAILS_BETWEEN_TWO_LOOKS = """
+import threading, time
+from numba import cuda
+from llamalab.exercises.gpu_watch import simulate
+gate, sleep = threading.Event(), time.sleep
+time.sleep = lambda _: gate.set() or sleep(0.1)  # the scheduler's pause, after it has looked for errors
+@cuda.jit
+def f():
+    if cuda.threadIdx.x == 0:
+        gate.wait()
+        raise KeyError("the real mistake")
+    cuda.syncthreads()
+    raise ValueError("what followed from it")
+simulate(f, 1, 2, [])
+"""
+
+
+def test_no_thread_runs_on_past_the_error_of_another():
+    run = python("-c", FAILS_BETWEEN_TWO_LOOKS, env={"NUMBA_ENABLE_CUDASIM": "1"})
+    assert "the real mistake" in run.stderr.splitlines()[-1]
+
+
 def test_other_styles_pass_and_print(capsys):
     source = """
 from numba import cuda, float32

@@ -8,6 +8,7 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
@@ -59,7 +60,7 @@ class Simulator:
         pass
 
     def launch(self, launch: Launch) -> None:
-        with self.lock, patch.object(BlockThread, "is_alive", _is_alive_after_a_pause):
+        with self.lock, mended_scheduler():
             launch.kernel[launch.grid, launch.block](*_simulated(launch.args))
 
     def graph(self, launches: Iterable[Launch]) -> Callable[[], None]:
@@ -80,8 +81,14 @@ def _simulated(arg: Any) -> Any:
     return arg if arg is None or isinstance(arg, int) else Pointer(arg)
 
 
-def _is_alive_after_a_pause(thread: Any) -> bool:
-    """Numba's scheduler asks this in a busy loop, which would leave the threads little time to work in."""
-    if not thread.syncthreads_blocked and threading.Thread.is_alive(thread):
-        time.sleep(1e-5)
-    return threading.Thread.is_alive(thread)
+def mended_scheduler() -> AbstractContextManager[Any]:
+    """Numba's scheduler asks each thread in a busy loop whether it is alive. This gives a better answer."""
+
+    def is_alive(thread: Any) -> bool:
+        # The loop would leave the threads little time to work in.
+        if not thread.syncthreads_blocked and threading.Thread.is_alive(thread):
+            time.sleep(1e-5)
+        # It forgets a thread that has ended, so the others could run on past its error and fail too.
+        return threading.Thread.is_alive(thread) or thread.exception is not None
+
+    return patch.object(BlockThread, "is_alive", is_alive)
