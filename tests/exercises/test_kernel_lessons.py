@@ -79,14 +79,14 @@ def f():
         gate.wait()
         raise KeyError("the real mistake")
     cuda.syncthreads()
-    raise ValueError("what followed from it")
+    print("ran on")
 simulate(f, 1, 2, [])
 """
 
 
 def test_no_thread_runs_on_past_the_error_of_another():
     run = python("-c", FAILS_BETWEEN_TWO_LOOKS, env={"NUMBA_ENABLE_CUDASIM": "1"})
-    assert "the real mistake" in run.stderr.splitlines()[-1]
+    assert "the real mistake" in run.stderr.splitlines()[-1] and run.stdout == ""
 
 
 def test_other_styles_pass_and_print(capsys):
