@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
+FORMULA_MARKS = tuple("=+-@＝＋－＠")
+
 
 def size_text(nbytes: float) -> str:
     """271_000_000 is "271 MB": decimal units, as file managers and data sheets use."""
@@ -15,6 +17,12 @@ def size_text(nbytes: float) -> str:
 def printable(text: str) -> str:
     """Spell out control characters and stray bytes, which could otherwise steer a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def csv_text(text: str) -> str:
+    """Text for a quoted field. A spreadsheet would run a formula, even between quotes."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(FORMULA_MARKS) else text
 
 
 def html_table(title: str, rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from llamalab._display import printable, text_table
+from llamalab._display import csv_text, printable, text_table
 from llamalab._errors import LlamalabError, as_path
 from llamalab.sources.rope_presets import PRESETS
 from llamalab.sources.storage import atomic
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 FORMATS = (".png", ".svg", ".pdf", ".csv")
 COLUMNS = "model head_size rotated_size theta magnitude pair divisor frequency wavelength"
-FORMULA_MARKS = tuple("=+-@＝＋－＠")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -104,9 +103,7 @@ def _as_csv(curves: Sequence["Curve"]) -> str:
     print(*COLUMNS.split(), sep=",", file=stream)
     writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     for curve in curves:
-        settings, name = curve.settings, printable(curve.name)
-        if name.lstrip().startswith(FORMULA_MARKS):  # a spreadsheet would run it, even between quotes
-            name = f"'{name}"
+        settings, name = curve.settings, csv_text(curve.name)
         shared = name, settings.head_size, settings.rotated_size, settings.theta, settings.scaling.magnitude
         columns = (values.tolist() for values in (curve.divisor, curve.frequency, curve.wavelength))
         writer.writerows((*shared, pair, *row) for pair, row in enumerate(zip(*columns, strict=True)))

@@ -5,7 +5,7 @@ import inspect
 import pkgutil
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -20,6 +20,7 @@ LOOKS = {
 }
 _results: dict[str, Status] = {}
 _hints_given: Counter[str] = Counter()
+listeners: list[Callable[[str, Status], None]] = []  # each hears every verdict on a learner's own function
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,6 +71,9 @@ def check(name: str, answer: Function) -> Verdict:
         raise LlamalabError(f"Give the function itself, as in check({name!r}, {name}), not {brief(answer)}.")
     status, message = judge(exercise, answer)
     _results[name] = status
+    if answer is not exercise.solution:  # which `working` lends, perhaps under the exercise's own name
+        for listener in listeners:
+            listener(name, status)
     mark, words, color = LOOKS[status]
     return Verdict(f"{mark} {name} {words}", message, color, status=status)
 

@@ -1,0 +1,222 @@
+"""`llamalab grade`, on notebooks that need no model."""
+
+import csv
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from llamalab import exercises
+from llamalab.cli import main
+from llamalab.exercises import grading, marker
+from tests.support import ROOT
+
+OPENING = "import numpy as np\nfrom llamalab import exercises"
+# It starts a process that would outlive it, and says who they both are.
+PARENT = """
+import os, pathlib, subprocess, sys
+child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
+pathlib.Path({0!r} + ".part").write_text(f"{{os.getpid()}} {{child.pid}}")
+os.replace({0!r} + ".part", {0!r})
+"""
+
+
+def solved(name):
+    return exercises.solution(name).code
+
+
+def checked(name):
+    return f"exercises.check({name!r}, {name})"
+
+
+def notebook(path, *sources, title="", encoding="utf-8"):
+    """Its kernel is installed nowhere, and its saved outputs claim that everything passes."""
+    claim = {"output_type": "stream", "name": "stdout", "text": "✓ softmax passes\n✓ greedy passes"}
+    cells = [{"cell_type": "markdown", "source": title}] + [
+        {"cell_type": "code", "source": source.splitlines(keepends=True), "outputs": [claim]}
+        for source in (OPENING, *sources)
+    ]
+    content = {"nbformat": 4, "metadata": {"kernelspec": {"name": "my-laptop"}}, "cells": cells}
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(json.dumps(content, ensure_ascii=False), encoding=encoding)
+
+
+def rows(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def all_ended(pids):
+    def alive(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return soon(lambda: not any(alive(int(pid)) for pid in pids.read_text().split()))
+
+
+def soon(condition):
+    deadline = time.monotonic() + 120
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.slow
+def test_an_untidy_notebook_gets_the_marks_that_its_code_earns(tmp_path, monkeypatch, capfd):
+    decoy = tmp_path / "jupyter/kernels/python3/kernel.json"
+    decoy.parent.mkdir(parents=True)
+    decoy.write_text(json.dumps({"argv": ["another-python"], "display_name": "", "language": "python"}))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
+    path = Path("class/renamed.ipynb")
+    notebook(
+        path,
+        r"raise ValueError('\x1b[2J' + 'long ' * 1000)",
+        "input()",
+        "exit()",
+        "import os, sys; os.write(1, b'noise'); print('x' * 10**7); open('litter', 'w').close(); sys.exit()",
+        f"def embed_tokens(table, ids): return 0\n{checked('embed_tokens')}",
+        solved("embed_tokens"),  # mended further down, and not checked again
+        "def remember(*_): raise NotImplementedError\nremember = exercises.working('remember', remember)",
+        f"def run_block(*_): return 0\n{checked('run_block')}",
+        f"{solved('speak')}\nmine = speak\ndel speak\nexercises.check('speak', mine)",
+        encoding="utf-8-sig",
+    )
+    before = path.read_bytes()
+    assert main(["grade", "class"]) == 0
+    out, err = capfd.readouterr()
+    header, row = out.splitlines()
+    assert header.split() == "notebook passed embed_tokens remember run_block run_model speak note".split()  # noqa: SIM905
+    assert row.split()[:7] == [str(path), "2/5", "passed", "unsolved", "failed", "unchecked", "passed"]
+    assert r"3 errors, the first in code cell 2: ValueError: \x1b[2Jlong" in row and len(row) < 300
+    assert err == f"[1/1] {path}\n"
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path] and not Path("litter").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "seconds", "note"),
+    [
+        ("import time; time.sleep(1); os._exit(1)", 600, "The kernel died, in code cell 2."),
+        ("while True: print('more'); display('more')", 5, "Out of time after 5 s, in code cell 2."),
+    ],
+    ids=["death", "endless loop"],
+)
+def test_verdicts_outlive_the_kernel_and_its_children_do_not(ending, seconds, note, tmp_path, capsys):
+    pids = tmp_path / "pids"
+    cell = "\n".join([solved("softmax"), checked("softmax"), PARENT.format(str(pids)), ending])
+    notebook("a.ipynb", cell, solved("greedy") + checked("greedy"))
+    assert main(["grade", "missing.ipynb", "a.ipynb", "--csv", f"--timeout={seconds}"]) == 1
+    assert [list(row.values()) for row in rows(capsys.readouterr().out)] == [
+        ["missing.ipynb", "0", "0", "There is no such file.", "", ""],
+        ["a.ipynb", "1", "2", note, "passed", "unchecked"],
+    ]
+    assert all_ended(pids)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
+def test_ctrl_c_prints_the_grades_so_far(tmp_path):
+    pids, temporary = tmp_path / "pids", tmp_path / "temporary"
+    temporary.mkdir()
+    notebook("a.ipynb", solved("softmax"), title="# 01 · First words")
+    notebook("b.ipynb", "import tempfile; tempfile.mkdtemp()", PARENT.format(str(pids)) + "while True: pass")
+    notebook("c.ipynb")
+    with subprocess.Popen(
+        [sys.executable, "-m", "llamalab", "grade", "*.ipynb", "--csv", "--timeout=120"],
+        env=os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(temporary)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    ) as process:
+        assert soon(pids.exists)
+        process.send_signal(signal.SIGINT)
+        out, err = process.communicate()
+    assert process.returncode == 130 and err == "[1/3] a.ipynb\n[2/3] b.ipynb\n\n"
+    stopped = ("0", "Not graded: the run was stopped.")
+    assert [(row["passed"], row["note"]) for row in rows(out)] == [("1", ""), stopped, stopped]
+    assert all_ended(pids) and not list(temporary.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "JSON fails"),
+        (b'{"cells": [{"cell_ty', "JSON fails"),
+        (b"PK\x03\x04\xff\xfe", "JSON fails"),
+        (b"[" * 100_000, "JSON fails"),
+        (b"[]", "not a notebook"),
+        (b'{"cells": 3}', "not a notebook"),
+        (b'{"cells": [{"cell_type": "code", "source": [1]}]}', "not a notebook"),
+    ],
+    ids=range(7),
+)
+def test_a_file_that_is_no_notebook_gets_a_row_with_the_cause(content, cause, capsys):
+    Path("a.ipynb").write_bytes(content)
+    assert main(["grade", "a.ipynb", "--csv"]) == 1
+    (row,) = rows(capsys.readouterr().out)
+    assert cause in row["note"]
+
+
+def test_folders_and_wildcards_give_each_notebook_once(capsys):
+    wanted = ["all/a/01.ipynb", "all/b/01.ipynb", "all/b/deep/COPY.IPYNB", "one [1].ipynb"]
+    for name in [*wanted, "all/a/.ipynb_checkpoints/01.ipynb", "all/._01.ipynb", "all/a.pdf", "none/a.pdf"]:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    main(["grade", "all/*/01.ipynb", "all", "./all/a/01.ipynb", "one [1].ipynb", "none", "*.nb", "--csv"])
+    found = rows(capsys.readouterr().out)
+    names = [Path(row["notebook"]).as_posix() for row in found]
+    assert names == [*wanted, "none", "*.nb"]
+    assert "No notebook" in found[-2]["note"] and "no such file" in found[-1]["note"]
+
+
+def test_names_stay_text(capsys):
+    main(["grade", "=1+1", "a\x1b[2J\n,b", "--csv"])
+    main(["grade", "a\x1b[2J"])
+    out, err = capsys.readouterr()
+    assert [row["notebook"] for row in rows(out)[:2]] == ["'=1+1", r"a\x1b[2J\n,b"]
+    assert "\x1b" not in out + err
+
+
+def test_every_lesson_owes_its_own_exercises_by_title_and_by_checks():
+    for path in (ROOT / "notebooks").glob("*.ipynb"):
+        code, prose = map("\n".join, grading.read(path))
+        own = [name for name, lesson in grading.lessons().items() if lesson == path.name[:2]]
+        assert own and grading.owed(grading.TITLE.findall(prose), []) == own
+        assert grading.owed([], grading.MENTION.findall(code)) == own
+
+
+def test_a_check_from_another_lesson_does_not_bring_that_whole_lesson():
+    assert grading.owed(["05"], ["softmax", "unknown"]) == ["softmax", "rmsnorm", "swiglu"]
+
+
+def test_the_last_whole_verdict_counts():
+    Path("log").write_text("softmax failed\ngreedy passed\nsoftmax passed\ngreedy fai")
+    assert marker.read("log") == {"softmax": "passed", "greedy": "passed"}
+
+
+@pytest.mark.parametrize("seconds", ["0", "-1", "nan"])
+def test_a_senseless_time_limit_is_refused(seconds, capsys):
+    assert main(["grade", "a.ipynb", f"--timeout={seconds}"]) == 1
+    assert "--timeout must be" in capsys.readouterr().err
+
+
+def test_the_help_gives_both_warnings(capsys):
+    with pytest.raises(SystemExit):
+        main(["grade", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "runs their code" in text and "solutions ship with the package" in text
