@@ -5,7 +5,8 @@ from llamalab.measure.benchmark import bandwidth, benchmark
 from llamalab.measure.cards import gpu_figures
 from llamalab.measure.divergence import compare_traces
 from llamalab.measure.layouts import compare_layouts
-from llamalab.measure.limits import roofline, time_by_operation
+from llamalab.measure.limits import roofline
+from llamalab.measure.operations import time_by_operation
 from llamalab.measure.shapes import SHAPES, Shape, random_model
 
 __all__ = [

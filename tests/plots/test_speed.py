@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from llamalab import measure, plots
-from llamalab.measure import limits
+from llamalab.measure import limits, operations
 from llamalab.plots.style import png
 from tests.support import refused, tiny
 
@@ -15,7 +15,7 @@ def test_every_part_is_timed(name, backend):
     model = tiny(name, backend=backend)
     for tokens, depth in ((1, 200), (40, 0)):
         times = measure.time_by_operation(model, tokens, depth)
-        assert tuple(times) == limits.PARTS and min(times.values()) > 0
+        assert tuple(times) == operations.PARTS and min(times.values()) > 0
 
 
 def test_time_goes_to_the_part_that_spent_it(monkeypatch):

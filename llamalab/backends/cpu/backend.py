@@ -75,7 +75,7 @@ class Program:
             else:  # q, k and v, for one, need not wait for each other
                 lowering.jobs[-1] = lowering.jobs[-1]._replace(waits=False)
             read, written = read | reads, written | {writes}
-        self.table = Table(lowering.jobs, threads)
+        self.jobs, self.table = lowering.jobs, Table(lowering.jobs, threads)
 
         # Two kinds of argument change from one replay to the next. Note the words that hold them.
         self.words = self.table.rows.reshape(-1)

@@ -8,6 +8,7 @@ The threads are Python's own, and let go of the GIL while they work. Numba's `pr
 its threading layers end the process on a second caller, or after a fork.
 """
 
+import copy
 import ctypes
 import functools
 import os
@@ -111,6 +112,15 @@ class Table:
         # Waking a thread takes longer than a small piece of work does.
         threads = threads if sum(job.cost for job in jobs) > 500_000 else 1
         self.scratch = [aligned(max(job.scratch for job in jobs)) for _ in range(threads)]
+
+    def only(self, chosen: np.ndarray) -> "Table":
+        """The jobs where `chosen` is true, one after another, so that they can be timed on their own."""
+        part = copy.copy(self)
+        part.rows = rows = self.rows[chosen]
+        ends = np.cumsum(rows[:, TASKS])
+        rows[:, FIRST] = rows[:, AFTER] = ends - rows[:, TASKS]
+        part.tasks = int(ends[-1])
+        return part
 
     def run(self) -> None:
         counters = np.zeros(COUNTERS, np.int64)
