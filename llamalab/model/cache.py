@@ -58,9 +58,9 @@ class Cache:
     def _begins_with(self, entries: list[tuple[int, int]]) -> bool:
         """Slots are only cut off or added. So if the very same last entry is there, so are the others."""
         last = len(entries) - 1
-        return (0 <= last < len(self) and self._entries[last] is entries[last]) or self._entries[
-            : last + 1
-        ] == entries
+        if 0 <= last < len(self) and self._entries[last] is entries[last]:
+            return True
+        return self._entries[: last + 1] == entries
 
     def _shared_prefix(self, ids: list[int]) -> int:
         """How many of `ids` the cache already holds, at positions 0, 1, 2, ..."""

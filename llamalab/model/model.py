@@ -22,7 +22,7 @@ from llamalab.model.config import Config
 from llamalab.model.forward import forward
 from llamalab.model.generation import Request, Result, StopStrings, Stream, write_reply
 from llamalab.model.hooks import Edits, ReplacedOps, Trace, Tracer
-from llamalab.model.placement import Placement
+from llamalab.model.placement import Placement, find_placement
 from llamalab.model.positions import RopeTables
 from llamalab.model.weights import Weights, transformed
 from llamalab.text.chat import Messages
@@ -54,7 +54,7 @@ class Model:
 
     def placement(self) -> Placement:
         """Where each tensor lives, and how many bytes cross the bus to a GPU for each token."""
-        return Placement.of(self.config, self._placed, self._backend)
+        return find_placement(self.config, self._placed, self._backend)
 
     def new_cache(self) -> Cache:
         """An empty KV cache with room for `config.context` tokens."""
@@ -209,9 +209,7 @@ class Model:
         if is_chat:
             prompt = self.tokenizer.encode_chat(prompt)
         elif isinstance(prompt, str):
-            prompt = self.tokenizer.encode(
-                prompt, bos=self.tokenizer._add_bos
-            )  # and no EOS: the text goes on
+            prompt = self.tokenizer._encode_opening(prompt)
         ids = checked_ids(prompt, self.config.vocabulary).tolist()
         if not ids:
             raise LlamalabError("The prompt is empty. The model needs at least one token to continue from.")

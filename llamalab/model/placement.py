@@ -28,18 +28,6 @@ class Placement:
     bytes_from_gpu: int
     why_not_gpu: str  # empty, unless backend="auto" chose the CPU
 
-    @classmethod
-    def of(cls, config: Config, placed: Weights, backend: Backend) -> "Placement":
-        def floats(memory: str, shape: tuple[int, ...]) -> Place:
-            return Place(memory, shape, "F32", 4 * math.prod(shape))
-
-        pairs = config.rotated_size // 2
-        tensors = {"cache": floats(backend.memory, storage_shape(config))}
-        tensors |= dict.fromkeys(("rope.cos", "rope.sin"), floats("host", (config.context, pairs)))
-        for name, weight in distinct(placed).items():
-            tensors[name] = Place(backend.memory, weight.shape, *backend.describe(weight))
-        return cls(backend.memory, tensors, *backend.bus_bytes(pairs), backend.why_not_gpu)
-
     def _summary(self) -> str:
         nbytes = sum(place.nbytes for place in self.tensors.values() if place.memory == self.memory)
         bus = f"each token sends {self.bytes_to_gpu} bytes there and {self.bytes_from_gpu} back"
@@ -54,3 +42,15 @@ class Placement:
     def _repr_html_(self) -> str:
         rows = [(name, *place[:3], size_text(place.nbytes)) for name, place in self.tensors.items()]
         return html_table(self._summary(), rows, ("tensor", "memory", "shape", "type", "size"))
+
+
+def find_placement(config: Config, placed: Weights, backend: Backend) -> Placement:
+    def floats(memory: str, shape: tuple[int, ...]) -> Place:
+        return Place(memory, shape, "F32", 4 * math.prod(shape))
+
+    pairs = config.rotated_size // 2
+    tensors = {"cache": floats(backend.memory, storage_shape(config))}
+    tensors |= dict.fromkeys(("rope.cos", "rope.sin"), floats("host", (config.context, pairs)))
+    for name, weight in distinct(placed).items():
+        tensors[name] = Place(backend.memory, weight.shape, *backend.describe(weight))
+    return Placement(backend.memory, tensors, *backend.bus_bytes(pairs), backend.why_not_gpu)

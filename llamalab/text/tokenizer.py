@@ -116,6 +116,10 @@ class Tokenizer:
             return [self.bos_id, *ids]  # some templates write BOS, and some leave it to the tokenizer
         return ids
 
+    def _encode_opening(self, text: str, special: bool = False) -> list[int]:
+        """For a text that the model is to go on with: BOS if the file asks for it, but never EOS."""
+        return self.encode(text, self._add_bos, special)
+
     def _encode(self, text: str, special: bool, disguise: Disguise | None = None) -> list[int]:
         ids: list[int] = []
         known: dict[str, list[int]] = {}  # most words have been seen before

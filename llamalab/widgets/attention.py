@@ -38,7 +38,7 @@ class AttentionHeads(Panel):
 
     def _read_text(self) -> None:
         tokenizer = self._model.tokenizer
-        ids = tokenizer.encode(self._text.value, tokenizer._add_bos, special=True)
+        ids = tokenizer._encode_opening(self._text.value, special=True)
         if ids[:2] == [tokenizer.bos_id] * 2:  # the text of a chat spells out its own
             del ids[0]
         self._read(prompt_ids(self._model, ids))

@@ -84,7 +84,7 @@ class Chat(Panel):
             messages = [{"role": "user", "content": prompt}]
             if is_chat and last and last.is_chat:
                 messages = [*last.messages, {"role": "assistant", "content": last.text}, *messages]
-            ids = tokenizer.encode_chat(messages) if is_chat else tokenizer.encode(prompt, tokenizer._add_bos)
+            ids = tokenizer.encode_chat(messages) if is_chat else tokenizer._encode_opening(prompt)
             self._start(Reply(self._model, messages, is_chat, ids))
 
     def stop(self) -> None:

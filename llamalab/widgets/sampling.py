@@ -59,7 +59,7 @@ class SamplingDials(Panel):
     def _update(self) -> None:
         prompt, tokenizer = self._prompt.value, self._model.tokenizer
         if is_new := prompt != self._scored:
-            if not (ids := tokenizer.encode(prompt, tokenizer._add_bos)):
+            if not (ids := tokenizer._encode_opening(prompt)):
                 raise LlamalabError("The prompt is empty. Type something for the model to continue.")
             self._scored, self._logits = prompt, self._model.logits(ids)[-1].copy()
         logits = self._logits
