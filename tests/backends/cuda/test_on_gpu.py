@@ -11,7 +11,7 @@ import llamalab
 from llamalab.backends import create, reference
 from llamalab.backends.sampling import Sampler
 from llamalab.measure.shapes import Shape, random_model
-from tests.support import DATA, TINY, distance, expected, public, python, tiny, token_by_token
+from tests.support import DEFAULT, TINY, distance, expected, public, python, tiny, token_by_token
 
 pytestmark = pytest.mark.gpu
 EXACT, ROUNDED = 1e-4, 5e-3  # in float32 throughout; with float16 tensor cores or expanded weights
@@ -43,9 +43,7 @@ def test_the_default_model():
     """LLAMALAB_TEST_MODEL names another file, for a machine that cannot download."""
     path = os.environ.get("LLAMALAB_TEST_MODEL")
     model, numpy_model = (llamalab.load(path, backend=name) for name in ("cuda", "numpy"))
-    compare(
-        model, numpy_model, model.tokenizer.encode((DATA / "passage.txt").read_text(encoding="utf-8"))[:200]
-    )
+    compare(model, numpy_model, DEFAULT["passage"]["ids"][:200])
 
 
 @pytest.mark.parametrize("kind", ["f32", "f16", "bf16", "q8_0", "q4_0"])
