@@ -14,8 +14,9 @@ def cpu_threads() -> int:
     with suppress(KeyError, ValueError):
         return max(int(os.environ["NUMBA_NUM_THREADS"]), 1)
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    process = psutil.Process()
+    if hasattr(process, "cpu_affinity") and (cores := process.cpu_affinity()):  # not on macOS
+        limits.append(len(cores))
     with suppress(OSError, ValueError):  # a container's share of the processor
         quota, period = (CONTROL_GROUPS / "cpu.max").read_text(encoding="utf-8").split()
         limits.append(math.ceil(int(quota) / int(period)))
