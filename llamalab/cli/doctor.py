@@ -3,7 +3,9 @@
 import argparse
 import os
 import platform
+import uuid
 from importlib import metadata
+from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +19,6 @@ from llamalab.sources.locating import DEFAULT_MODEL, converted_path
 from llamalab.sources.storage import home
 
 OK, NOTE, BROKEN = "ok", "note", "BROKEN"
-REINSTALL = "Run: pip install --upgrade llamalab"
 Finding = tuple[str, str]
 
 
@@ -38,7 +39,7 @@ def _packages() -> Finding:
         names = "numpy", "numba", "gguf", "jupyterlab", "ipywidgets", "matplotlib"
         return OK, ", ".join(f"{name} {metadata.version(name)}" for name in names)
     except metadata.PackageNotFoundError as error:
-        return BROKEN, f"{error.name} is not installed. {REINSTALL}"
+        return BROKEN, f"{error.name} is not installed. Run: python -m pip install {error.name}"
 
 
 def _memory() -> Finding:
@@ -55,9 +56,20 @@ def _models() -> Finding:
     nearest = next(
         folder for folder in (home().absolute(), *home().absolute().parents) if os.path.exists(folder)
     )
-    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):
+    if not _can_write_in(nearest):
         return BROKEN, f"Cannot write in {home()}. Set LLAMALAB_HOME to a folder of your own."
     return NOTE, f"The default model will be downloaded to {home()} when it is first needed."
+
+
+def _can_write_in(folder: Path) -> bool:
+    """Only trying tells: on Windows, `os.access` calls every folder writable."""
+    trial = folder / f".llamalab-{uuid.uuid4().hex}"
+    try:
+        trial.mkdir()
+        trial.rmdir()
+    except OSError:
+        return False
+    return True
 
 
 def _cpu() -> Finding:
@@ -65,7 +77,8 @@ def _cpu() -> Finding:
         doubled = backends.create("numba").ops.scale(np.array([[1, 2, 3]], np.float32), 2).tolist()
     except Exception as error:  # Numba and LLVM have errors of their own
         cause = str(error).strip().partition("\n")[0]
-        return BROKEN, f'A trial kernel failed: {cause} {REINSTALL} numba, or use backend="numpy".'
+        advice = 'Run `python -m pip install --upgrade numba`, or use backend="numpy".'
+        return BROKEN, f"A trial kernel failed: {cause} {advice}"
     if doubled != [[2, 4, 6]]:
         return BROKEN, f'A trial kernel doubled 1, 2, 3 to {doubled}. Use backend="numpy".'
     return OK, f"{processor_name()}, {cpu_threads()} threads"

@@ -9,7 +9,7 @@ from functools import cache
 from llamalab._errors import LlamalabError
 
 DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-INSTALL = "pip install 'llamalab[cuda]'"
+INSTALL = 'pip install ".[cuda]"'
 
 
 def is_simulated() -> bool:
@@ -27,7 +27,7 @@ def _driver_problem() -> str | None:
 def _package_problem() -> str | None:
     if importlib.util.find_spec("numba_cuda"):
         return None
-    return f"numba-cuda is not installed. To add it: {INSTALL}."
+    return f"numba-cuda is not installed. To add it, in a checkout of llamalab: {INSTALL}."
 
 
 def _card_problem() -> str | None:
@@ -70,7 +70,7 @@ def _trial_problem() -> str | None:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         return (
             f"A trial kernel failed: {cause} ({type(error).__name__}). If the card is full, free some of it. "
-            f"Otherwise update the NVIDIA driver, and then the packages: {INSTALL} --upgrade."
+            f"Otherwise update the NVIDIA driver, and then, in a checkout of llamalab: {INSTALL} --upgrade."
         )
     return (
         None if doubled == [2, 4, 6] else f"A trial kernel doubled 1, 2, 3 to {doubled}. Update the driver."
