@@ -1,0 +1,101 @@
+"""Build the README, the lessons and the manual into a static site. No lesson is run."""
+
+import argparse
+import ast
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from sphinx.cmd.build import build_main
+
+BOOK = Path(__file__).resolve().parent
+ROOT = BOOK.parent
+README = ROOT / "README.md"
+
+
+def linked_pages(page: Path, after: str = "") -> list[Path]:
+    """The Markdown files that `page` links to, from the text `after` on."""
+    text = page.read_text(encoding="utf-8")
+    links = re.findall(r"\]\(([^):#]+\.md)[)#]", text[text.index(after) :])
+    return [path for link in links if (path := (page.parent / link).resolve()).is_file()]
+
+
+def manual() -> list[Path]:
+    """Every page of docs/, in the order of the README's table. Those that it lacks come last."""
+    pages = sorted(ROOT.glob("docs/**/*.md"))
+    listed = [page for page in linked_pages(README, "\n## Manual\n") if page in pages]
+    return list(dict.fromkeys(listed + pages))
+
+
+def name(path: Path) -> str:
+    return path.relative_to(ROOT).as_posix()
+
+
+def contents(caption: str, entries: list[str]) -> str:
+    return "\n".join(["", "```{toctree}", ":hidden:", f":caption: {caption}", "", *entries, "```", ""])
+
+
+def source_index() -> str:
+    """A table of the package's modules for each folder, with the first line of each docstring."""
+    lines, folder = ["# The source", "", "[Architecture](docs/architecture.md) says where to begin."], None
+    for module in sorted(ROOT.glob("llamalab/**/*.py"), key=lambda path: (path.parent, path.name)):
+        if module.parent != folder:
+            folder = module.parent
+            lines += ["", f"## {name(folder)}", "", "| File | Job |", "|---|---|"]
+        docstring = ast.get_docstring(ast.parse(module.read_bytes())) or ""
+        job = re.sub(r"([|<*$])", r"\\\1", docstring.partition("\n")[0])
+        lines.append(f"| [`{module.name}`]({name(module)}) | {job} |")
+    return "\n".join(lines) + "\n"
+
+
+def gather(stage: Path) -> None:
+    """Lay the pages out as they are in the repository, so that their relative links hold."""
+    lessons, pages = sorted(ROOT.glob("notebooks/*.ipynb")), manual()
+    shutil.copytree(ROOT / "docs", stage / "docs", ignore=shutil.ignore_patterns(".*"))
+    (stage / "notebooks").mkdir()
+    for lesson in lessons:
+        shutil.copyfile(lesson, stage / name(lesson))
+
+    known = [README, *pages]
+    for page in known:  # the list grows, as a page such as tests/data/README.md may link to more
+        for other in linked_pages(page):
+            if other not in known and other.is_relative_to(ROOT):
+                known.append(other)
+                (stage / name(other)).parent.mkdir(parents=True, exist_ok=True)
+                (stage / name(other)).write_bytes(b"---\norphan: true\n---\n" + other.read_bytes())
+
+    front = README.read_text(encoding="utf-8")
+    front += contents("Lessons", [name(lesson) for lesson in lessons])
+    front += contents("Manual", [*map(name, pages), "source"])
+    (stage / "index.md").write_text(front, encoding="utf-8")
+    (stage / "source.md").write_text(source_index(), encoding="utf-8")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "folder", nargs="?", type=Path, default=ROOT / "build/book", help="default: build/book"
+    )
+    folder = parser.parse_args().folder
+    with tempfile.TemporaryDirectory() as scratch:
+        stage, site = Path(scratch, "pages"), Path(scratch, "site")
+        gather(stage)
+        options = [
+            "--quiet",
+            "--fail-on-warning",
+            "--conf-dir",
+            BOOK,
+            "--doctree-dir",
+            Path(scratch, "trees"),
+        ]
+        if status := build_main([*map(str, options), str(stage), str(site)]):
+            return status  # and the last good book stays as it was
+        shutil.copytree(site, folder, dirs_exist_ok=True)
+    print(f"The book is at {folder / 'index.html'}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
