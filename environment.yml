@@ -13,6 +13,7 @@ dependencies:
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5
+  - nbclient>=0.10
   - numba>=0.61
   - numpy>=2.0
   - pillow>=10
