@@ -27,7 +27,8 @@ def _driver_problem() -> str | None:
 def _package_problem() -> str | None:
     if importlib.util.find_spec("numba_cuda"):
         return None
-    return f"numba-cuda is not installed. To add it, in a checkout of llamalab: {INSTALL}."
+    python = "with Python 3.14 or earlier and " if sys.version_info >= (3, 15) else ""
+    return f"numba-cuda is not installed. To add it, {python}in a checkout of llamalab: {INSTALL}."
 
 
 def _card_problem() -> str | None:
