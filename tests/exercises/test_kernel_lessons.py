@@ -9,7 +9,6 @@ from llamalab.backends import reference
 from llamalab.exercises import gpu
 from llamalab.exercises.lesson11 import q8_matvec
 from llamalab.exercises.lesson12 import rope_kernel, sum_squares
-from llamalab.measure import recorded
 from llamalab.plots.warps import ladder_reads
 from tests.support import python, random_matrix, refused, tiny
 
@@ -181,7 +180,7 @@ def test_the_solutions_and_mistakes_compile_for_a_real_card():
 
 def test_the_recorded_cards_show_what_the_lesson_says():
     cards = measure.gpu_figures(tiny())
-    assert len(cards) == len(recorded.CARDS) > 0
+    assert len(cards) > 0
     for card in cards:
         assert card["recorded"] and [*card["ladder"]] == [*ladder_reads(8)]
         first, second, third = card["ladder"].values()
@@ -189,3 +188,9 @@ def test_the_recorded_cards_show_what_the_lesson_says():
         assert card["replay"]["one graph"] > card["replay"]["one by one"]
         assert card["replay"]["launches"] < 10 * measure.SHAPES["llama-3.2-1b"].blocks
         assert card["bus"] == {"to_gpu": 8 + 3 * 8 + 2 * 32 * 4, "from_gpu": 8}
+        rows = card["benchmarks"]["1B"]["rows"]
+        speeds = np.array([row["decode"]["median"] for row in rows])
+        limits = np.array([card["bandwidth"] / row["bytes_per_token"] for row in rows])
+        assert [row["format"] for row in rows] == ["F16", "Q8_0", "Q4_0"] and 0.5 < speeds[0] / limits[0] < 1
+        assert speeds[0] < speeds[1] < speeds[2] < 2 * speeds[0] and limits[2] > 3 * limits[0]
+        assert 0 < max(rest := 1 / speeds - 1 / limits) < 1.5 * min(rest)

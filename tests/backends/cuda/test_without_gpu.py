@@ -13,7 +13,7 @@ from llamalab.backends.cuda import availability
 from llamalab.backends.cuda.fusion import fuse
 from llamalab.backends.recording import record
 from llamalab.cli import main
-from llamalab.measure import recorded
+from llamalab.measure import gpu_figures
 from llamalab.model.cache import storage_shape
 from tests.support import TINY, python, refused, tiny, tiny_path
 
@@ -154,12 +154,9 @@ def test_the_placement_of_a_model_on_the_cpu():
 
 
 def test_recorded_figures_name_their_card_and_command():
-    assert "h200" in recorded.CARDS
-    for card in recorded.CARDS:
-        figures = recorded.figures(card)
-        assert card.upper() in figures["card"]
-        for report in figures["benchmarks"].values():
+    cards = gpu_figures()
+    assert "NVIDIA H200" in [card["card"] for card in cards]
+    for card in cards:
+        for report in card["benchmarks"].values():
             assert report["command"].startswith("llamalab bench")
-            assert {(row["backend"], row["device"]) for row in report["rows"]} == {("cuda", figures["card"])}
-    with refused("card must be one of"):
-        recorded.figures("../t4")
+            assert {(row["backend"], row["device"]) for row in report["rows"]} == {("cuda", card["card"])}
