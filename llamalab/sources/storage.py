@@ -14,6 +14,8 @@ import platformdirs
 from llamalab._display import size_text
 from llamalab._errors import LlamalabError
 
+SHELVES = ("models", "downloads", "converted")  # all that we make in `home()`
+
 
 def home() -> Path:
     """`LLAMALAB_HOME`, or else llamalab's place in the user's cache folder."""
@@ -92,4 +94,32 @@ def made_once(target: Path, make: Callable[[Path], Path]) -> Path:
                         workshop.rmdir()  # if it is empty
         finally:
             lock.release()
+    with suppress(OSError):  # whoever locks from now on finds the target, so the lock has no more to guard
+        Path(lock.lock_file).unlink()
     return target
+
+
+def sweep() -> list[Path]:
+    """Remove what failed tries have left in `home()`. Return the workshops that are in use or hold data."""
+    from filelock import FileLock
+
+    for path in _on_shelves(".lock"):
+        target, workshop = path.with_name(path.stem[1:]), path.with_suffix(".work")
+        with suppress(OSError):  # read-only, or locked: filelock's Timeout is an OSError
+            with FileLock(path, timeout=0):
+                if target.is_file() or not _holds_data(workshop):
+                    shutil.rmtree(workshop, ignore_errors=True)
+            if not workshop.exists():
+                path.unlink(missing_ok=True)
+    return _on_shelves(".work")
+
+
+def _on_shelves(suffix: str) -> list[Path]:
+    """Our own hidden files, but not the Hub client's, which are inside a workshop."""
+    found = [path for shelf in SHELVES for path in (home() / shelf).rglob(f".*.[gG][gG][uU][fF]{suffix}")]
+    return sorted(path for path in found if not any(parent.match(".*.work") for parent in path.parents))
+
+
+def _holds_data(workshop: Path) -> bool:
+    """More than the Hub client's few lines of bookkeeping."""
+    return any(path.is_file() and path.stat().st_size > 1000 for path in workshop.rglob("*"))

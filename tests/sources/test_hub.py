@@ -13,12 +13,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub.constants
 import pytest
+from filelock import FileLock
 
 import llamalab
+from llamalab.cli import main
 from llamalab.sources import rope_reader
 from llamalab.sources.locating import DEFAULT_MODEL
 from tests.support import DATA, distance, expected, public, python, refused, tiny_path
 
+FETCHED = "models/HuggingFaceTB/SmolLM2-135M-Instruct.gguf"
 LOAD = "import llamalab; print(llamalab.load(backend='numpy').config.blocks)"
 
 
@@ -179,3 +182,73 @@ def test_an_error_page_is_not_kept(hub, home, tmp_path):
     with refused("HTML page"):
         llamalab.load("hf://some/portal/x.gguf")
     assert not list(home.rglob("*.gguf"))
+
+
+def everything(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+
+
+def test_a_fetched_folder_works_elsewhere_with_no_hub(hub, home, tmp_path, monkeypatch, capsys):
+    command = ["fetch", "hf://some/ggufs/phi3.gguf", "hf://some/shards"]
+    assert main(command) == 0
+    assert str(home) in capsys.readouterr().out
+    models = ["downloads/some/ggufs/phi3.gguf", FETCHED, "models/some/shards.gguf"]
+    assert everything(home) == models
+
+    copy = tmp_path / "mémoire USB"
+    shutil.unpack_archive(shutil.make_archive(str(tmp_path / "models"), "zip", home), copy)
+    shutil.rmtree(home)
+    hub.repositories.clear()
+    monkeypatch.setenv("LLAMALAB_HOME", str(copy))
+    assert main(command) == 0
+    for source in (None, *command[1:]):
+        assert copy in llamalab.load(source, backend="numpy").file.path.parents
+    assert everything(copy) == models
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+@pytest.mark.parametrize("has_other_files", [False, True])
+def test_fetch_lets_others_read_the_models_and_nothing_else(hub, home, has_other_files):
+    before = os.umask(0o077)
+    try:
+        home.mkdir()
+        if has_other_files:
+            (home / "marks.csv").touch()
+        assert main(["fetch"]) == 0
+    finally:
+        os.umask(before)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in [home, *home.rglob("*")]}
+    assert modes == {"models": 0o755, "HuggingFaceTB": 0o755, "SmolLM2-135M-Instruct.gguf": 0o644} | (
+        {"home": 0o700, "marks.csv": 0o600} if has_other_files else {"home": 0o755}
+    )
+
+
+def test_fetch_clears_away_failed_tries_but_no_data(hub, home, capsys):
+    assert main(["fetch", "hf://some/typo"]) == 1
+    assert main(["fetch", "hf://some/ggufs/absent.gguf"]) == 1
+    half, busy = home / "models/some/.half.gguf.work", home / "models/some/.busy.gguf.work"
+    for workshop in (half, busy):
+        workshop.mkdir()
+    (half / "model.safetensors").write_bytes(bytes(5000))
+    half.with_suffix(".lock").touch()
+    with FileLock(busy.with_suffix(".lock")):
+        assert main(["fetch"]) == 0
+        assert busy.is_dir() and busy.with_suffix(".lock").exists()
+    assert str(half) in capsys.readouterr().out
+    assert [name for name in everything(home) if ".busy." not in name and ".half." not in name] == [FETCHED]
+    assert (half / "model.safetensors").stat().st_size == 5000
+
+
+def test_fetch_finds_a_copy_that_was_cut_short(hub, home, capsys):
+    (home / FETCHED).parent.mkdir(parents=True)
+    (home / FETCHED).write_bytes(tiny_path().read_bytes()[:-1000])
+    assert main(["fetch"]) == 1
+    printed = capsys.readouterr()
+    assert re.search("incomplete.*delete it", printed.err) and not printed.out
+
+
+@pytest.mark.parametrize("model", ["some/shards", "hf://some", "model.gguf"])
+def test_fetch_refuses_a_bad_name_before_it_downloads(hub, home, capsys, model):
+    assert main(["fetch", "hf://some/shards", model]) == 1
+    assert "not like hf://owner/repo" in capsys.readouterr().err
+    assert not hub.sent and not home.exists()

@@ -1,0 +1,86 @@
+"""Download what the lessons need, so that they run with no network."""
+
+import argparse
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from llamalab._display import printable, size_text, text_table
+from llamalab._errors import LlamalabError, brief
+from llamalab.files.reader import open_gguf, part_names
+from llamalab.sources import hub
+from llamalab.sources.locating import DEFAULT_MODEL, gguf_path
+from llamalab.sources.storage import SHELVES, home, sweep
+
+LARGEST_ON_FAT32 = 2**32 - 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "models",
+        nargs="*",
+        metavar="MODEL",
+        help="hf://owner/repo or hf://owner/repo/file.gguf, to get as well as the lessons' model",
+    )
+    parser.epilog = (
+        "The models go to LLAMALAB_HOME, and are made readable by other users. What is there already is "
+        "checked for missing bytes and not downloaded again, so this also tests a copy of the folder."
+    )
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    addresses = dict.fromkeys([DEFAULT_MODEL, *map(_address, arguments.models)])
+    folder = home().absolute()
+    models = {address: _complete_files(address) for address in addresses}
+    files = sorted({file for parts in models.values() for file in parts})
+    for file in files:
+        _let_others_read(file, folder)
+    unfinished = sweep()
+
+    print(text_table((str(address), _size(parts)) for address, parts in models.items()), end="\n\n")
+    everything = [file for shelf in SHELVES for file in (folder / shelf).rglob("*") if file.is_file()]
+    print(printable(f"The lessons now need no network. The model folder, {_size(everything)}, is {folder}"))
+    print("To hand it round, copy all of it, and set LLAMALAB_HOME to the copy, which may be read-only.")
+    for file in files:
+        if file.stat().st_size > LARGEST_ON_FAT32:
+            print(printable(f"{file.name} is too large for a FAT32 stick. Use exFAT."))
+    for workshop in unfinished:
+        print(printable(f"An unfinished download need not be copied: {workshop.absolute()}"))
+
+
+def _address(model: str) -> hub.Address:
+    if address := hub.parse_address(model):
+        return address
+    raise LlamalabError(
+        f"{brief(model)} is not like hf://owner/repo or hf://owner/repo/file.gguf. A GGUF file of your own "
+        "needs no fetching: copy it as it is. `llamalab convert` makes one from a folder of safetensors."
+    )
+
+
+def _complete_files(address: hub.Address) -> list[Path]:
+    """The model's files. Opening them finds a copy that was cut short."""
+    path = gguf_path(str(address)).absolute()
+    try:
+        open_gguf(path)
+    except LlamalabError as error:
+        raise LlamalabError(f"{error} To replace it, delete it from {path.parent} and fetch again.") from None
+    return [path.with_name(name) for name in part_names(path.name)]
+
+
+def _let_others_read(file: Path, folder: Path) -> None:
+    """A strict umask would hide the model from the class."""
+    paths = [file, *(parent for parent in file.parents if folder in parent.parents)]
+    with suppress(OSError):
+        if all(entry.name in SHELVES for entry in folder.iterdir()):  # else it has someone's own files too
+            paths.append(folder)
+    for path in paths:
+        wanted = 0o055 if os.path.isdir(path) else 0o044
+        with suppress(OSError):  # a read-only copy, someone else's, or a disk that has no modes
+            mode = stat.S_IMODE(path.stat().st_mode)
+            if mode & wanted != wanted and not path.is_symlink():
+                path.chmod(mode | wanted)
+
+
+def _size(files: list[Path]) -> str:
+    return size_text(sum(file.stat().st_size for file in files))
