@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder", nargs="?", default=DEFAULT_FOLDER, metavar="FOLDER", help="default: %(default)s"
     )
+    parser.add_argument("--copy-only", action="store_true", help="copy the lessons, and start no JupyterLab")
     parser.epilog = (
         "A lesson that is already in FOLDER is never overwritten; rename it to get a fresh copy. "
         "Arguments after FOLDER go to JupyterLab, as in `llamalab lab course --no-browser --port 8899`."
@@ -30,6 +31,8 @@ def split_arguments(words: list[str]) -> tuple[list[str], list[str]]:
     command, *rest = words
     if {"-h", "--help"} & set(rest):
         return [command, "--help"], []
+    if "--copy-only" in rest:
+        return words, []
     for index, word in enumerate(rest):
         before = rest[index - 1] if index else "="
         if not word.startswith("-") and (not before.startswith("-") or "=" in before or before in SWITCHES):
@@ -60,6 +63,9 @@ def hand_out(folder: Path) -> list[Path]:
 def execute(arguments: argparse.Namespace) -> int:
     folder = as_path(arguments.folder).resolve()
     first = hand_out(folder)[0]
+    if arguments.copy_only:
+        say(f"Your lessons are in {folder}.")
+        return 0
     say(f"Your lessons are in {folder}. Press Ctrl+C here to stop JupyterLab.")
     command = [sys.executable, "-m", "jupyterlab", *arguments.passed_on]
     for name, value in {
