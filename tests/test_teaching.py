@@ -1,0 +1,27 @@
+"""docs/teaching.md says what the lessons say."""
+
+import re
+
+from llamalab.exercises import grading
+from tests.support import ROOT, tiny
+
+PAGE = (ROOT / "docs/teaching.md").read_text(encoding="utf-8")
+
+
+def test_the_table_has_each_lessons_title_time_and_exercises():
+    rows = re.findall(r"^\| \[(.+?)\]\(\.\./notebooks/(.+?)\) \| (\d+) \|.*\| (.+) \|$", PAGE, re.MULTILINE)
+    listed = [(title, file, minutes, re.findall(r"`(\w+)`", names)) for title, file, minutes, names in rows]
+    real = []
+    for path in sorted(ROOT.glob("notebooks/*.ipynb")):
+        code, prose = map("\n".join, grading.read(path))
+        title = prose.partition("\n")[0].removeprefix("# ").replace(" · ", " ")
+        minutes = re.search(r"(?:takes about|Allow) (\d+) minutes", prose.replace("an hour", "60 minutes"))[1]
+        real.append((title, path.name, minutes, re.findall(r'exercises\.check\("(\w+)"', code)))
+    assert listed == real
+
+
+def test_the_answer_key_prints_a_fault_for_each_learner(monkeypatch, capsys):
+    model = tiny()
+    monkeypatch.setattr("llamalab.load", lambda backend: model)
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], {})
+    assert len(re.findall(r"^\d+ The fault: \w", capsys.readouterr().out, re.MULTILINE)) == 30
