@@ -10,6 +10,7 @@ extensions = ["myst_nb", "mathml", "source_pages"]
 smartquotes = False  # it would turn --help into a dash
 
 myst_enable_extensions = ["dollarmath"]
+myst_dmath_allow_space = False  # so that "$5 or $6" is no formula
 myst_heading_anchors = 6
 nb_execution_mode = "off"
 nb_merge_streams = True
