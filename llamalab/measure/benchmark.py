@@ -113,7 +113,7 @@ def _model_file(source: Any, kind: str, is_shape: bool) -> Iterator[Path]:
 
 def _take_turns(path: Path, kind: str, engines: list[str], settings: dict[str, Any]) -> list[Row]:
     """A, B, A, B: a machine's speed drifts, and this way it drifts for all alike."""
-    file = open_gguf(path)
+    file_type, file_bytes = _type_and_size(path)
     prefill, decode, depth = settings["prefill"], settings["decode"], settings["depth"]
     how = {"path": str(path), "weights": settings["weights"], "context": max(prefill + 1, depth + decode + 2)}
     how["sampling"] = {"temperature": settings["temperature"], "top_p": settings["top_p"], "seed": 0}
@@ -122,7 +122,7 @@ def _take_turns(path: Path, kind: str, engines: list[str], settings: dict[str, A
         facts = [
             worker.ask("load", backend=name, **how) for name, worker in zip(engines, workers, strict=True)
         ]
-        label = kind.upper() or commonest_type(file.tensors.values())
+        label = kind.upper() or file_type
         say(f"Timing {label} on {', '.join(fact['backend'] for fact in facts)}.")
         speeds: list[dict[str, list[float]]] = [{"prefill": [], "decode": []} for _ in workers]
         for _ in range(1 + settings["repeats"]):  # the first round warms up, and is left out
@@ -140,7 +140,6 @@ def _take_turns(path: Path, kind: str, engines: list[str], settings: dict[str, A
         timed: Any = {
             k: Speed(median(v[1:]), min(v[1:]), max(v[1:])) if v else None for k, v in speed.items()
         }
-        file_bytes = sum(part.stat().st_size for part in file.parts)
         rows.append(
             Row(
                 format=label,
@@ -153,6 +152,12 @@ def _take_turns(path: Path, kind: str, engines: list[str], settings: dict[str, A
             )
         )
     return rows
+
+
+def _type_and_size(path: Path) -> tuple[str, int]:
+    """The file must not stay mapped, even by a traceback: Windows could then not delete a temporary one."""
+    file = open_gguf(path)
+    return commonest_type(file.tensors.values()), sum(part.stat().st_size for part in file.parts)
 
 
 def _place(fact: dict[str, Any]) -> str:

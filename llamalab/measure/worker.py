@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from llamalab.model.weights import distinct
 from llamalab.sources.loading import load
 
 LLAMA_CPP = "llama.cpp"
+SECONDS_TO_END = 5
 THREAD_SETTINGS = ("NUMBA_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -54,6 +56,13 @@ class Worker:
         return answer
 
     def close(self) -> None:
+        # In a virtual environment on Windows, `process` only launches the real Python. Until that one has
+        # ended, the files that it has mapped cannot be deleted.
+        if sys.platform == "win32" and self.process.poll() is None:
+            with suppress(psutil.Error):
+                for child in psutil.Process(self.process.pid).children():
+                    child.kill()
+                    child.wait(SECONDS_TO_END)
         self.process.kill()
         self.process.communicate()
         self.log.close()
