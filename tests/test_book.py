@@ -1,0 +1,82 @@
+"""Build the book once, with the documented command, and read the result."""
+
+import json
+import re
+import subprocess
+import sys
+from urllib.parse import unquote, urlsplit
+
+import nbformat
+import pytest
+from bs4 import BeautifulSoup, SoupStrainer
+
+from tests.support import ROOT
+
+LESSONS = sorted(ROOT.glob("notebooks/*.ipynb"))
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+
+
+def name(path):
+    return path.relative_to(ROOT).with_suffix("").as_posix()
+
+
+def check_lesson(lesson, article):
+    cells = nbformat.read(lesson, 4).cells
+    prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    formulas = re.findall(r"(?s)(\$+).+?\1", re.sub(r"(?s)(`+).+?\1", "", prose))
+    assert len(article.select("math")) == len(formulas), lesson.name
+
+    outputs = [output.get("data", {}) for cell in cells for output in cell.get("outputs", [])]
+    figures = [data for data in outputs if "image/png" in data and "text/html" not in data]
+    assert len(article.select(".cell_output img[src*='_images/']")) == len(figures), lesson.name
+
+    # Widgets' snapshots and tables: a token such as <|im_start|> must come through letter for letter.
+    saved = [BeautifulSoup(data["text/html"], "html.parser") for data in outputs if "text/html" in data]
+    shown = article.select(".cell_output .text_html")
+    assert [html.text.strip() for html in shown] == [html.text.strip() for html in saved], lesson.name
+
+
+def check_links(site, path, page):
+    for tag in page.select("[href], [src]"):
+        link = urlsplit(tag.get("href") or tag["src"])
+        if link.scheme or link.netloc:
+            assert tag.name == "a" or link.scheme == "data", f"{path} needs the network for {tag}"
+        elif link.path:
+            target = (path.parent / unquote(link.path)).resolve()
+            assert target.is_file() and site in target.parents, f"{path}: {tag}"
+            if link.fragment:
+                assert f'id="{link.fragment}"' in target.read_text(encoding="utf-8"), f"{path}: {tag}"
+
+
+@pytest.mark.slow
+def test_the_book_is_whole_and_needs_no_network(tmp_path):
+    site = tmp_path.resolve() / "my book"
+    subprocess.run([sys.executable, ROOT / "book/build.py", site], cwd=tmp_path, check=True)
+
+    def read(page, *only):
+        text = (site / f"{page}.html").read_text(encoding="utf-8")
+        return BeautifulSoup(text, "html.parser", parse_only=SoupStrainer(*only))
+
+    written = ["index", "source", *map(name, LESSONS + MANUAL)]
+    for page in [*written, "search", "source/llamalab/model/forward.py"]:
+        check_links(site, site / f"{page}.html", read(page, ["a", "img", "link", "script"]))
+    for lesson in LESSONS:
+        check_lesson(lesson, read(name(lesson), "article"))
+
+    table = (ROOT / "README.md").read_text(encoding="utf-8").partition("\n## Manual\n")[2]
+    listed = re.findall(r"^\| \[.+?\]\((docs/.+?)\.md\)", table, re.MULTILINE)
+    order = dict.fromkeys([*map(name, LESSONS), *listed, *map(name, MANUAL), "source"])
+    sidebar = read("index", "div").select(".sidebar-tree a")
+    assert [link["href"] for link in sidebar] == [f"{page}.html" for page in order]
+
+    assert read("notebooks/05-the-forward-pass", "a").select("[href$='llamalab/model/forward.py.html']")
+    code = read("source/llamalab/model/forward.py", "pre")
+    assert code.select(".k"), "keywords are highlighted"
+    for number in code.select(".linenos"):
+        number.decompose()
+    assert code.text == (ROOT / "llamalab/model/forward.py").read_text(encoding="utf-8")
+
+    script = (site / "searchindex.js").read_text(encoding="utf-8")
+    index = json.loads(script.removeprefix("Search.setIndex(").removesuffix(")"))
+    assert set(written) <= set(index["docnames"])
+    assert index["docnames"].index("notebooks/07-rope") in index["terms"]["wavelength"]
