@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 from llamalab import __version__
 from llamalab._display import printable
 from llamalab._errors import LlamalabError
-from llamalab.cli import bench, convert, doctor, inspect, lab, rope, run
+from llamalab.cli import bench, convert, doctor, fetch, grade, inspect, lab, rope, run
 
-COMMANDS = (lab, run, inspect, rope, convert, bench, doctor)
+COMMANDS = (lab, run, fetch, inspect, rope, convert, bench, grade, doctor)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,9 +20,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line, and return its exit status."""
-    words = list(sys.argv[1:] if argv is None else argv)
+def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="llamalab", description="See how a language model runs.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"llamalab {__version__}")
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
@@ -33,7 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _parser()
     own, passed_on = lab.split_arguments(words) if words[:1] == ["lab"] else (words, [])
     arguments = parser.parse_args(own, argparse.Namespace(passed_on=passed_on))
     if arguments.command is None:
