@@ -50,6 +50,9 @@ def judge(exercise: Exercise, answer: Function) -> tuple[Status, str]:
     theirs, right = _run(exercise, answer), _run(exercise, exercise.solution)
     if any(isinstance(outcome.error, NotImplementedError) for outcome in theirs):
         return "unsolved", f"Replace the `raise` with your code. Stuck? `exercises.hint({exercise.name!r})`"
+    # The simulator may not start, for one. An answer that fails in the same way is not right for that.
+    if error := next((outcome.error for outcome in right if outcome.error), None):
+        return "failed", f"Nothing can be checked here, since the solution itself fails: {error}"
     wrong = [i for i, pair in enumerate(zip(theirs, right, strict=True)) if not _alike(exercise, *pair)]
     if not wrong:
         return "passed", f"Right on all {len(right)} cases."

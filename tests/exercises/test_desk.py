@@ -1,11 +1,14 @@
 """What a learner sees, and that the solutions of lessons 01 and 04 are right."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from llamalab import exercises
 from llamalab.backends.sampling import Sampler
 from llamalab.exercises import lesson01, lesson04
+from llamalab.exercises.exercise import judge
 from tests.support import distance, expected, refused, tiny
 
 
@@ -28,6 +31,15 @@ def test_an_unusual_mistake_gets_the_evidence(answer, message):
     verdict = exercises.check("softmax", answer)
     assert not verdict and message in verdict.message and "<b>&#x27;" not in verdict._repr_html_()
     assert exercises.results()["softmax"] == "failed"
+
+
+def test_no_answer_passes_where_the_solution_cannot_run():
+    def observe(function, *arguments):
+        raise OSError("a library is missing")
+
+    exercise = replace(lesson01.GREEDY, observe=observe)
+    status, message = judge(exercise, lambda *_: None)
+    assert status == "failed" and "a library is missing" in message
 
 
 def test_working_prefers_the_learners_function(capsys):
