@@ -29,14 +29,14 @@ class Note:
 
     title: str
     message: str
-    color: str = "#0072B2"
+    _color: str = "#0072B2"
 
     def __repr__(self) -> str:
         return f"{self.title}\n{self.message}"
 
     def _repr_html_(self) -> str:
         message = re.sub("`([^`]*)`", r"<code>\1</code>", escape(self.message))
-        style = f"border-left:4px solid {self.color};padding:4px 10px;white-space:pre-wrap;line-height:1.5"
+        style = f"border-left:4px solid {self._color};padding:4px 10px;white-space:pre-wrap;line-height:1.5"
         return (
             f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">'
             f"<b>{escape(self.title)}</b><br>{message}</div>"
@@ -55,13 +55,13 @@ class Verdict(Note):
 
 @dataclass(frozen=True, repr=False)
 class Source:
-    code: str
+    _code: str
 
     def __repr__(self) -> str:
-        return self.code
+        return self._code
 
     def _repr_markdown_(self) -> str:
-        return f"```python\n{self.code}```"
+        return f"```python\n{self._code}```"
 
 
 def check(name: str, answer: Function) -> Verdict:

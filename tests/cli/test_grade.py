@@ -29,7 +29,7 @@ os.replace({0!r} + ".part", {0!r})
 
 
 def solved(name):
-    return exercises.solution(name).code
+    return repr(exercises.solution(name))
 
 
 def checked(name):
