@@ -8,8 +8,10 @@ dependencies:
   - filelock>=3.15
   - gguf>=0.17.1
   - huggingface_hub>=1.0
+  - ipykernel>=6.17
   - ipywidgets>=7.7
   - jinja2>=3.1.6
+  - jupyter_client>=7.4
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -8,12 +10,21 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if getattr(config.option, "numprocesses", None):
+        # Idle BLAS threads spin, and would take the cores from the other test processes.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
     for item in items:
         if "default_model" in item.fixturenames:
             item.add_marker("default_model")
         if "lab" in item.fixturenames:
             item.add_marker("browser")
+        if not any(map(item.get_closest_marker, ("slow", "browser", "default_model", "gpu"))):
+            item.add_marker("quick")
 
 
 @pytest.fixture(scope="session")

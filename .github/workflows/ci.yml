@@ -47,4 +47,4 @@ jobs:
         with:
           python-version: "3.13"
       - run: python -m pip install -e ".[test]"
-      - run: python -m pytest -m quick
+      - run: python -m pytest -n 2 -m quick
