@@ -13,7 +13,8 @@ LOCAL_PATH = r"(?<![\w.:/])/(home|Users|tmp|work|root|var|opt|usr|mnt)/|[A-Z]:\\
 
 @each_lesson
 @pytest.mark.slow
-def test_runs_from_top_to_bottom(path, default_model):
+def test_runs_from_top_to_bottom_with_no_download(path, default_model, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     notebook = run(nbformat.read(path, 4))
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     assert not [output.text for output in outputs(notebook) if "Warning" in output.get("text", "")]
