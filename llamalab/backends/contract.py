@@ -5,6 +5,8 @@ hands it to the next operation, or calls its `reshape(-1, ...)`. All values are 
 operation changes its inputs, but for `append`, whose job it is.
 """
 
+import math
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -115,7 +117,10 @@ class Backend(ABC):
 
     def new_storage(self, shape: tuple[int, ...]) -> Value:
         """Room for a KV cache: (blocks, 2, kv_heads, context, head_size)."""
-        return np.zeros(shape, np.float32)  # the system lends each page when it is first written
+        # The system lends each page when it is first written. `np.zeros` would ask for pages of 2 MB, so
+        # that one token, which writes to every head of every block, would take the whole cache at once.
+        pages = mmap.mmap(-1, 4 * math.prod(shape), access=mmap.ACCESS_COPY)
+        return np.frombuffer(pages, np.float32).reshape(shape)
 
     def copy_storage(self, storage: Value, used: int) -> Value:
         copy = self.new_storage(storage.shape)

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -10,6 +11,7 @@ import llamalab
 from tests.support import DEFAULT, distance, token_by_token
 
 PASSAGE = DEFAULT["passage"]
+HUGE_PAGES = "sys/kernel/mm/transparent_hugepage/enabled"
 pytestmark = pytest.mark.default_model
 
 
@@ -27,7 +29,8 @@ def test_the_passage_matches_transformers_in_both_layouts(backend):
 
 
 def test_the_greedy_replies_match_transformers(backend):
-    model = llamalab.load(backend=backend)
+    # NumPy is three times as fast in F32, which the test above shows to give the same bits.
+    model = llamalab.load(backend=backend, weights="f32" if backend == "numpy" else "native")
     for case in DEFAULT["greedy"]:
         if not isinstance(case["prompt"], str):
             assert model.tokenizer.render_chat(case["prompt"]) == case["rendered"]
@@ -75,3 +78,12 @@ def test_expanding_lets_go_of_the_files_pages():
     before = resident()
     model = llamalab.load(backend="numpy", weights="f32")
     assert resident() - before < model.file.path.stat().st_size / 2
+
+
+def test_a_short_text_takes_little_of_the_caches_memory(default_model):
+    if "[always]" in "".join(path.read_text() for path in Path("/").glob(HUGE_PAGES)):
+        pytest.skip("this system gives every program pages of 2 MB")
+    default_model.logits([1])
+    cache, before = default_model.new_cache(), psutil.Process().memory_info().rss
+    default_model.logits([1], cache=cache)
+    assert psutil.Process().memory_info().rss - before < cache.nbytes / 4
