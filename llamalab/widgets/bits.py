@@ -6,7 +6,6 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import ipywidgets
-import ml_dtypes
 import numpy as np
 
 from llamalab._errors import LlamalabError, brief
@@ -24,9 +23,14 @@ BIT = f"width:{CELL - 2}px;height:26px;line-height:26px;margin:1px;padding:0;tex
 
 class Format(NamedTuple):
     name: str
-    dtype: Any
     exponent_bits: int
     fraction_bits: int
+
+    @property
+    def dtype(self) -> Any:
+        import ml_dtypes  # it can take seconds to import, which the other widgets need not wait for
+
+        return {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}[self.name]
 
     @property
     def width(self) -> int:
@@ -58,11 +62,7 @@ class Format(NamedTuple):
         return f"{sign} 2<sup>{power}</sup> × {share} = <b>{self.decode(bits):.10g}</b>{kind}"
 
 
-FORMATS = (
-    Format("F32", np.float32, 8, 23),
-    Format("F16", np.float16, 5, 10),
-    Format("BF16", ml_dtypes.bfloat16, 8, 7),
-)
+FORMATS = Format("F32", 8, 23), Format("F16", 5, 10), Format("BF16", 8, 7)
 
 
 def _tinted(field: str, text: object) -> str:
@@ -80,7 +80,7 @@ class BitInspector(Panel):
     """Type a number or click a bit. The other formats show the nearest number that they have."""
 
     def __init__(self, value: float = 0.1) -> None:
-        if not isinstance(value, Real | ml_dtypes.bfloat16):
+        if not isinstance(value, (Real, *(kind.dtype for kind in FORMATS))):
             raise LlamalabError(f"The value must be one number, such as weights[0, 0], not {brief(value)}.")
         self._text = ipywidgets.Text(description="number", continuous_update=False)
         reset = ipywidgets.Button(description="Reset", layout={"width": "80px"})
