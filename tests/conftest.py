@@ -14,10 +14,12 @@ def pytest_configure(config):
     if getattr(config.option, "numprocesses", None):
         # Idle BLAS threads spin, and would take the cores from the other test processes.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        config.option.dist = "worksteal"  # a few tests take most of the time
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "top_to_bottom" not in item.name)  # the longest first
     for item in items:
         if "default_model" in item.fixturenames:
             item.add_marker("default_model")

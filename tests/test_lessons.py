@@ -1,5 +1,6 @@
 """Every lesson runs, and the saved copy is fit to be read."""
 
+import os
 import re
 
 import nbformat
@@ -15,6 +16,8 @@ LOCAL_PATH = r"(?<![\w.:/])/(home|Users|tmp|work|root|var|opt|usr|mnt)/|[A-Z]:\\
 @pytest.mark.slow
 def test_runs_from_top_to_bottom_with_no_download(path, default_model, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are running tests too
+        monkeypatch.setenv("NUMBA_NUM_THREADS", "1")
     notebook = run(nbformat.read(path, 4))
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     assert not [output.text for output in outputs(notebook) if "Warning" in output.get("text", "")]

@@ -59,6 +59,7 @@ def test_the_kernels_agree_with_numpy():
         ("out[row]", "out[row + 1]", "out of bounds"),
     ],
 )
+@pytest.mark.slow
 def test_one_slip_in_the_reduction_is_named(old, new, words):
     source = repr(exercises.solution("sum_squares")).replace("sum_squares", "f")
     assert old in source
@@ -112,6 +113,7 @@ def f(x, out):
     assert "row 1\n" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_hang_or_a_crash_spoils_nothing(monkeypatch):
     fill, out = typed("def f(out): out[cuda.grid(1)] = 7"), np.zeros(2)
     with refused("has ended"):

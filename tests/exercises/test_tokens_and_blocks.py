@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import gguf
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,6 +27,7 @@ def test_one_merge_at_a_time():
     ]  # fmt: skip
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(codec="utf-8")), st.lists(st.integers(0, 20)))
 def test_characters_come_when_pythons_decoder_gives_them(text, cuts):
     chunks = [text.encode()[start:end] for start, end in pairwise([0, *sorted(cuts)])]

@@ -31,6 +31,7 @@ def test_time_goes_to_the_part_that_spent_it(monkeypatch):
     assert times.pop("attention itself") == model.config.blocks and not any(times.values())
 
 
+@pytest.mark.slow
 def test_each_plot_takes_a_model(monkeypatch):
     monkeypatch.setattr(limits, "bandwidth", lambda: 1e10)  # it reads a gigabyte
     model = tiny("mistral", context=20, weights="f32")

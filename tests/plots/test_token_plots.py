@@ -42,6 +42,7 @@ def test_the_map_has_the_models_sizes():
     assert f"Model: {config.blocks} blocks" in texts and f"{config.vocabulary:,}\nlogits" in texts
 
 
+@pytest.mark.slow
 def test_plotting_leaves_matplotlib_as_it_was():
     script = (
         "import sys, matplotlib; before = matplotlib.rcParams.copy()\n"

@@ -135,6 +135,7 @@ GREEDY = [
 
 
 @pytest.mark.parametrize("template", GREEDY, ids=range(len(GREEDY)))
+@pytest.mark.slow
 def test_a_template_has_a_budget(template, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
     tokenizer = with_template(template)

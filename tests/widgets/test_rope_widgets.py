@@ -50,6 +50,7 @@ def test_bad_positions(options):
         widgets.RopeDials(**options)
 
 
+@pytest.mark.slow
 def test_every_slider_reaches_the_curves():
     explorer = widgets.ScalingExplorer()
     values = dict(
@@ -67,6 +68,7 @@ def test_every_slider_reaches_the_curves():
     )
 
 
+@pytest.mark.slow
 def test_a_preset_or_a_file_sets_the_sliders():
     explorer = widgets.ScalingExplorer()
     for name in PRESETS:
@@ -84,6 +86,7 @@ def test_a_preset_or_a_file_sets_the_sliders():
     )
 
 
+@pytest.mark.slow
 def test_errors_show_in_the_explorer_and_pass():
     explorer = widgets.ScalingExplorer()
     explorer._source.value = "absent"

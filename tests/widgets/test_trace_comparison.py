@@ -26,6 +26,7 @@ def test_the_plot_shows_the_distances_and_rings_the_first(family):
     assert close_up.lines[0].get_xydata().tolist() == [[0, row]]
 
 
+@pytest.mark.slow
 def test_the_widget_follows_its_controls():
     healthy, suspect = traces("phi3")
     widget = widgets.TraceComparison(healthy, suspect)
@@ -39,6 +40,7 @@ def test_the_widget_follows_its_controls():
     widget.wait()
 
 
+@pytest.mark.slow
 def test_broken_activations_are_drawn_and_names_stay_text():
     healthy = {MARKUP: np.ones((2, 3000)), "y": np.ones((1, 2))}
     suspect = {MARKUP: np.full((3, 3000), np.nan), "y": np.ones((1, 5))}

@@ -76,8 +76,9 @@ def test_a_forked_child():
 @pytest.mark.default_model
 def test_an_interrupt_lands_inside_a_chunk_and_leaves_the_model_usable():
     survives("""
-import _thread, threading, llamalab, numpy as np
+import _thread, signal, threading, llamalab, numpy as np
 from llamalab.backends.cpu import replay
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 model = llamalab.load(backend="numba")
 cache = model.new_cache()
 before = model.logits([5] * 20)
