@@ -8,13 +8,13 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from llamalab import exercises
-from llamalab.cli import main
+from llamalab import cli, exercises
 from llamalab.exercises import grading, marker
 from tests.support import ROOT
 
@@ -26,6 +26,12 @@ child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
 pathlib.Path({0!r} + ".part").write_text(f"{{os.getpid()}} {{child.pid}}")
 os.replace({0!r} + ".part", {0!r})
 """
+
+
+def main(words):
+    """Grading runs an event loop, and after a browser test this thread has Playwright's."""
+    with ThreadPoolExecutor(1) as elsewhere:
+        return elsewhere.submit(cli.main, words).result()
 
 
 def solved(name):
