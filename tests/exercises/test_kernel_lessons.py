@@ -84,6 +84,7 @@ simulate(f, 1, 2, [])
 """
 
 
+@pytest.mark.slow
 def test_no_thread_runs_on_past_the_error_of_another():
     run = python("-c", FAILS_BETWEEN_TWO_LOOKS, env={"NUMBA_ENABLE_CUDASIM": "1"})
     assert "the real mistake" in run.stderr.splitlines()[-1] and run.stdout == ""
@@ -153,6 +154,7 @@ for kernel in ladder.STEPS.values():
 """
 
 
+@pytest.mark.slow
 def test_the_picture_shows_what_the_real_ladder_reads():
     run = python("-c", LADDER_READS, env={"NUMBA_ENABLE_CUDASIM": "1"})
     assert run.stdout.splitlines() == [str(first.tolist()) for first, _ in ladder_reads(256).values()], (
