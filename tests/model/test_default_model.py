@@ -29,8 +29,7 @@ def test_the_passage_matches_transformers_in_both_layouts(backend):
 
 
 def test_the_greedy_replies_match_transformers(backend):
-    # NumPy is three times as fast in F32, which the test above shows to give the same bits.
-    model = llamalab.load(backend=backend, weights="f32" if backend == "numpy" else "native")
+    model = llamalab.load(backend=backend)
     for case in DEFAULT["greedy"]:
         if not isinstance(case["prompt"], str):
             assert model.tokenizer.render_chat(case["prompt"]) == case["rendered"]
