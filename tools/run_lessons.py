@@ -14,6 +14,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
+from llamalab.sources.storage import home
+
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 METADATA = {
@@ -36,9 +38,7 @@ def run(notebook):
     client = NotebookClient(
         notebook, kernel_name="python3", timeout=600, record_timing=False, store_widget_state=False
     )
-    environment = dict(os.environ)
-    if home := environment.get("LLAMALAB_HOME"):
-        environment["LLAMALAB_HOME"] = str(Path(home).expanduser().resolve())
+    environment = os.environ | {"LLAMALAB_HOME": str(home().resolve())}  # the kernel starts elsewhere
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         client.execute(cwd=folder, env=environment)
     del notebook.cells[0]
