@@ -19,7 +19,7 @@ def _launched(kernel: Function, blocks: int, threads: int, inputs: tuple[Any, ..
     untouched = [array.copy() for array in inputs]
     out = np.full(shape, np.nan, np.float32)
     gpu.launch(kernel, blocks, threads, *inputs, out, simulate=True)
-    if gpu.has_gpu():
+    if gpu.has_gpu() and not np.isnan(out).any():  # unwritten memory is NaN there, and often 0 on a GPU
         out = np.full(shape, np.nan, np.float32)
         gpu.launch(kernel, blocks, threads, *untouched, out)
     return out
