@@ -87,9 +87,7 @@ def nibbles(at: Bytes) -> Vector:
 @helper
 def five_bits(at: Bytes) -> Vector:
     """Four bytes with the top bit of each of 32 numbers, then 16 bytes with their low four bits."""
-    return nibbles(at + 4) | join(
-        join(sixteens(at), sixteens(at + 1)), join(sixteens(at + 2), sixteens(at + 3))
-    )
+    return nibbles(at + 4) | sixteens(at)
 
 
 @helper

@@ -119,32 +119,50 @@ def kernels_for(kind: str) -> FormatKernels:
             for i in range(dim):
                 out[token * dim + i] = task.scratch[i]
 
+    @helper
+    def read_ahead_and_decode(block: Bytes, sink: Dot) -> Dot:
+        for line in range(0, block_bytes, 64):
+            prefetch(block + line + LOOK_AHEAD)
+        return decode(block, sink)
+
+    @helper
+    def finish(end_of_row: Bytes, rest: int, sink: Dot) -> float:
+        """The dot product, with the `rest` weights that come after the last whole block."""
+        if ragged and rest:
+            sink = Dot(padded(sink.x, rest), sink.x_sums, sink.sums, sink.extra)
+            sink = decode(padded(end_of_row, nbytes(rest)), sink)
+        return total(sink.sums + sink.extra)
+
     def matvec(
         task: Task, out: Floats, x: Floats, weight: Bytes, tokens: int, outputs: int, inputs: int
     ) -> None:
+        """Four rows at a time, one from each quarter of the task's share.
+
+        The four share each load of `x`. And they lie far apart, since a core fetches more bytes in a second
+        from four places than from one. Where the last quarter is short, its last row is repeated.
+        """
         first, last = share(task, outputs)
-        blocks, rest, groups = inputs // block_weights, inputs % block_weights, inputs // GROUP
+        quarter, row_bytes = (last - first + 3) // 4, nbytes(inputs)
+        rest, groups = inputs % block_weights, inputs // GROUP
         for line in range(0, LOOK_AHEAD, 64):  # the loop below asks only for what lies past these
-            prefetch(weight + first * nbytes(inputs) + line)
+            for part in range(4):
+                prefetch(weight + (first + part * quarter) * row_bytes + line)
         x_sums = task.scratch  # (tokens, groups, LANES), for the formats with a zero or a minimum
         for group in range(0 if ragged else tokens * groups):
-            store(
-                x_sums + group * LANES,
-                partial_dot(full(1, GROUP), x + group * GROUP, None),
-            )
-        zeros = full(0, LANES)
-        for output in range(first, last):
-            row = weight + output * nbytes(inputs)
+            store(x_sums + group * LANES, partial_dot(full(1, GROUP), x + group * GROUP, None))
+        zeros, end = full(0, LANES), nbytes(inputs - rest)
+        for r0 in range(first, first + quarter):
+            r1, r2 = min(r0 + quarter, last - 1), min(r0 + 2 * quarter, last - 1)
+            r3 = min(r0 + 3 * quarter, last - 1)
             for token in range(tokens):
-                sink = Dot(x + token * inputs, x_sums + token * groups * LANES, zeros, zeros)
-                for block in range(blocks):
-                    for line in range(0, block_bytes, 64):
-                        prefetch(row + block * block_bytes + line + LOOK_AHEAD)
-                    sink = decode(row + block * block_bytes, sink)
-                if ragged and rest:
-                    end_of_row = padded(row + blocks * block_bytes, nbytes(rest))
-                    sink = decode(end_of_row, Dot(padded(sink.x, rest), x_sums, sink.sums, sink.extra))
-                out[token * outputs + output] = total(sink.sums + sink.extra)
+                s0 = s1 = s2 = s3 = Dot(x + token * inputs, x_sums + token * groups * LANES, zeros, zeros)
+                for at in range(0, end, block_bytes):
+                    s0 = read_ahead_and_decode(weight + r0 * row_bytes + at, s0)
+                    s1 = read_ahead_and_decode(weight + r1 * row_bytes + at, s1)
+                    s2 = read_ahead_and_decode(weight + r2 * row_bytes + at, s2)
+                    s3 = read_ahead_and_decode(weight + r3 * row_bytes + at, s3)
+                for row, sink in ((r0, s0), (r1, s1), (r2, s2), (r3, s3)):
+                    out[token * outputs + row] = finish(weight + row * row_bytes + end, rest, sink)
 
     def matmul(
         task: Task, out: Floats, panels: Floats, weight: Bytes, tokens: int, outputs: int, inputs: int

@@ -21,12 +21,13 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 TARGET = cpu_target.target_context.codegen().magic_tuple()  # (system, processor, features)
 _FEATURES = set(TARGET[2].split(","))
+_HAS_AVX512 = "+avx512f" in _FEATURES
 _IS_ARM = TARGET[0].startswith(("aarch64", "arm64"))
 # Without this instruction, LLVM would call a library function that Numba lacks, and the process would die.
 CONVERTS_HALVES = _IS_ARM or {"+avx", "+f16c"} <= _FEATURES
-LANES = 16 if "+avx512f" in _FEATURES else 8  # of a running sum
+LANES = 16 if _HAS_AVX512 else 8  # of a running sum
 # The tokens in a panel: six vectors of this width, and a few more, must fit in the registers.
-PANEL = 64 if "+avx512f" in _FEATURES else 16 if _IS_ARM or "+avx" in _FEATURES else 8
+PANEL = 64 if _HAS_AVX512 else 16 if _IS_ARM or "+avx" in _FEATURES else 8
 
 I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
@@ -334,13 +335,23 @@ def half(_: Any, pointer: Any) -> Any:
 
 @intrinsic
 def sixteens(_: Any, pointer: Any) -> Any:
-    """An int32 lane for each bit of the byte at `pointer`: 16 where the bit is set, and 0 where it is not."""
+    """An int32 lane for each bit of the 4 bytes at `pointer`: 16 where the bit is set, and 0 where not."""
+    kind = ir.VectorType(I32, 32)
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if _HAS_AVX512:  # it has registers that hold one bit for each lane
+            bits = builder.load(
+                builder.bitcast(args[0], ir.VectorType(ir.IntType(1), 32).as_pointer()), align=1
+            )
+            return builder.select(bits, kind(16), kind(0))
         table = 16 * (np.arange(256, dtype=np.int32)[:, None] >> np.arange(8, dtype=np.int32) & 1)
-        return _look_up(context, builder, table, ir.VectorType(I32, 8), builder.load(args[0]))
+        indices = (builder.load(builder.gep(args[0], [I64(byte)])) for byte in range(4))
+        a, b, c, d = (_look_up(context, builder, table, ir.VectorType(I32, 8), index) for index in indices)
+        return _shuffle(
+            builder, _shuffle(builder, a, b, range(16)), _shuffle(builder, c, d, range(16)), range(32)
+        )
 
-    return Vector(types.int32, 8)(pointer), write
+    return Vector(types.int32, 32)(pointer), write
 
 
 # Threads
