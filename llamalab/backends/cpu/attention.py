@@ -12,7 +12,7 @@ from llamalab.backends.cpu.compiling import Floats, Kernel, Task, helper, share
 from llamalab.backends.cpu.decoders import Vector
 from llamalab.backends.cpu.kernels import dot, exp
 from llamalab.backends.cpu.matmul import TILE_ROWS, clear, from_panel, tile, to_panel
-from llamalab.backends.cpu.simd import PANEL, full, larger, load, store
+from llamalab.backends.cpu.simd import PANEL, fma, full, larger, load, prefetch, store
 
 SLOTS_AT_A_TIME = 64  # their values and their weights stay in the CPU's fastest cache
 
@@ -22,6 +22,8 @@ def score_row(
     scores: Floats, query: Floats, keys: Floats, visible: int, head_size: int, scale: float
 ) -> None:
     for slot in range(visible):
+        for i in range(0, head_size, 16):  # ask now for a key that is needed soon
+            prefetch(keys + (slot + 8) * head_size + i)
         scores[slot] = dot(query, keys + slot * head_size, head_size) * scale
 
 
@@ -46,10 +48,16 @@ def softmax_row(weights: Floats, scores: Floats, length: int) -> None:
 
 @helper(fastmath={"contract"})
 def mix_row(out: Floats, weights: Floats, values: Floats, visible: int, head_size: int) -> None:
-    clear(out, head_size)
-    for slot in range(visible):
+    whole = head_size - head_size % 64
+    for i in range(0, whole, 64):  # 64 sums at a time, which stay in the registers
+        sums = full(0, 64)
+        for slot in range(visible):
+            sums = fma(load(values + slot * head_size + i, float32, 64), weights[slot], sums)
+        store(out + i, sums)
+    clear(out + whole, head_size - whole)
+    for slot in range(visible if whole < head_size else 0):
         weight = weights[slot]
-        for i in range(head_size):
+        for i in range(whole, head_size):
             out[i] += weight * values[slot * head_size + i]
 
 

@@ -23,6 +23,7 @@ from llamalab.backends.cpu.simd import (
     prefetch,
     store,
     total,
+    transpose_square,
 )
 from llamalab.files.tensor import BLOCKS, stored_bytes
 
@@ -62,20 +63,29 @@ def clear(values: Floats, length: int) -> None:
 
 
 @helper
+def transpose(out: Floats, out_stride: int, x: Floats, stride: int, rows: int, columns: int) -> None:
+    """`out[c, r] = x[r, c]`: squares of 4 x 4 in the registers, and then the edges one by one."""
+    whole_rows, whole_columns = rows - rows % 4, columns - columns % 4
+    for r in range(0, whole_rows, 4):
+        for c in range(0, whole_columns, 4):
+            transpose_square(out + c * out_stride + r, out_stride, x + r * stride + c, stride)
+    for r in range(rows):
+        for c in range(whole_columns if r < whole_rows else 0, columns):
+            out[c * out_stride + r] = x[r * stride + c]
+
+
+@helper
 def to_panel(panel: Floats, x: Floats, tokens: int, width: int, stride: int) -> None:
     """Turn up to PANEL rows of `x` on their side, so that one vector holds one column for all the tokens."""
     if tokens < PANEL:
         clear(panel, width * PANEL)
-    for i in range(width):
-        for token in range(min(tokens, PANEL)):
-            panel[i * PANEL + token] = x[token * stride + i]
+    for i in range(0, width, 64):  # a strip at a time, which fits the CPU's fastest cache
+        transpose(panel + i * PANEL, PANEL, x + i, stride, min(tokens, PANEL), min(width - i, 64))
 
 
 @helper
 def from_panel(x: Floats, panel: Floats, tokens: int, width: int, stride: int) -> None:
-    for token in range(min(tokens, PANEL)):
-        for i in range(width):
-            x[token * stride + i] = panel[i * PANEL + token]
+    transpose(x, stride, panel, PANEL, width, min(tokens, PANEL))
 
 
 @Kernel

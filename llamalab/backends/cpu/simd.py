@@ -178,6 +178,25 @@ def store(_: Any, pointer: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def transpose_square(_: Any, out: Any, out_stride: Any, x: Any, stride: Any) -> Any:
+    """Copy 4 x 4 floats, so that rows become columns. Interleaving rows twice over does that."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def rows(first: Any, stride: Any) -> list[Any]:
+            starts = (builder.gep(first, [builder.mul(stride, I64(row))]) for row in range(4))
+            return [builder.bitcast(start, ir.VectorType(F32, 4).as_pointer()) for start in starts]
+
+        square = [builder.load(row, align=4) for row in rows(*args[2:])]
+        for _ in range(2):
+            orders = [0, 4, 1, 5], [2, 6, 3, 7]
+            square = [_shuffle(builder, square[i], square[i + 2], order) for i in (0, 1) for order in orders]
+        for vector, row in zip(square, rows(*args[:2]), strict=True):
+            builder.store(vector, row, align=4)
+
+    return types.void(out, types.int64, x, types.int64), write
+
+
+@intrinsic
 def padded(_: Any, pointer: Any, count: Any) -> Any:
     """A copy of `count` items, with zeros after them to 128 bytes. A whole vector can be loaded from it."""
 
@@ -340,16 +359,13 @@ def sixteens(_: Any, pointer: Any) -> Any:
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if _HAS_AVX512:  # it has registers that hold one bit for each lane
-            bits = builder.load(
-                builder.bitcast(args[0], ir.VectorType(ir.IntType(1), 32).as_pointer()), align=1
-            )
-            return builder.select(bits, kind(16), kind(0))
+            bits = builder.bitcast(args[0], ir.VectorType(ir.IntType(1), 32).as_pointer())
+            return builder.select(builder.load(bits, align=1), kind(16), kind(0))
         table = 16 * (np.arange(256, dtype=np.int32)[:, None] >> np.arange(8, dtype=np.int32) & 1)
         indices = (builder.load(builder.gep(args[0], [I64(byte)])) for byte in range(4))
         a, b, c, d = (_look_up(context, builder, table, ir.VectorType(I32, 8), index) for index in indices)
-        return _shuffle(
-            builder, _shuffle(builder, a, b, range(16)), _shuffle(builder, c, d, range(16)), range(32)
-        )
+        halves = _shuffle(builder, a, b, range(16)), _shuffle(builder, c, d, range(16))
+        return _shuffle(builder, halves[0], halves[1], range(32))
 
     return Vector(types.int32, 32)(pointer), write
 

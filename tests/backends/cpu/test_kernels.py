@@ -31,6 +31,22 @@ def test_each_format_against_gguf(kind):
             assert distance(OPS.matmul(x, weight), x.astype(np.float64) @ values.T) < 1e-5
 
 
+@pytest.mark.parametrize("tokens", [2, 21])
+def test_any_number_of_rows(tokens):
+    """Three threads share them, so a share is empty, or leaves each remainder when it is cut in four."""
+    x = normal(tokens, 45)
+    for rows in range(1, 28):
+        weight, values = random_matrix("F16", rows, 45)
+        np.testing.assert_allclose(OPS.matmul(x, weight), x.astype(np.float64) @ values.T, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("head_size", [6, 64, 80, 128])
+def test_mixing_heads_of_any_size(head_size):
+    weights, values = normal(4, 1, 37), normal(2, 37, head_size).transpose(1, 0, 2)
+    wanted = np.einsum("hts,shi->thi", weights.astype(np.float64), values.repeat(2, axis=1))
+    np.testing.assert_allclose(OPS.attention_mix(weights, values), wanted, atol=1e-5)
+
+
 def test_every_half_widens_exactly():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     row = Tensor("halves", (1, 2**16), "F16", 0, halves.view(np.uint8))

@@ -46,12 +46,12 @@ def test_the_vector_widths_of_avx512():
     """LLVM spreads a wide vector over narrow registers, so this runs on any processor."""
     script = """
 from llamalab.backends.cpu import simd
-simd.PANEL, simd.LANES, simd.TARGET = 64, 16, (*simd.TARGET, "wide")
+simd._HAS_AVX512, simd.PANEL, simd.LANES, simd.TARGET = True, 64, 16, (*simd.TARGET, "wide")
 """
     checks = """
 check()
 from tests.backends.cpu import test_kernels
-for kind in ("Q4_0", "Q4_K", "Q6_K"):
+for kind in ("Q4_0", "Q5_0", "Q4_K", "Q6_K"):
     test_kernels.test_each_format_against_gguf(kind)
 """
     survives(script + START + checks)
