@@ -55,7 +55,7 @@ def mix_row(out: Floats, weights: Floats, values: Floats, visible: int, head_siz
             sums = fma(load(values + slot * head_size + i, float32, 64), weights[slot], sums)
         store(out + i, sums)
     clear(out + whole, head_size - whole)
-    for slot in range(visible if whole < head_size else 0):
+    for slot in range(visible):  # the rest of a head whose size is no multiple of 64
         weight = weights[slot]
         for i in range(whole, head_size):
             out[i] += weight * values[slot * head_size + i]
