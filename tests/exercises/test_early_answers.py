@@ -26,6 +26,70 @@ def test_the_solutions_of_lesson_00():
     assert "keepdims" in told("unit_rows", lambda m: m / np.sqrt((m**2).sum(axis=1)))
 
 
+ROW_MAX = "logits.max(axis=-1, keepdims=True)"
+PLACE = "at = min(places, key=lambda at: ranks[symbols[at], symbols[at + 1]])"
+JOINED = "[*symbols[:at], symbols[at] + symbols[at + 1], *symbols[at + 2 :]]"
+REPLACED = "' '.join(symbols).replace(' '.join(p := symbols[at : at + 2]), ''.join(p), 1).split()"
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "written", "message"),
+    [
+        ("cosine_similarity", "(np.sqrt(a @ a) *", "max(1, np.sqrt(a @ a) *", "should be"),
+        ("log_of_product", "log(probabilities)", "log(probabilities + 1e-9)", "should be"),
+        ("log_of_product", "log(probabilities)", "log(np.unique(probabilities))", "should be"),
+        ("softmax", ROW_MAX, "logits[..., :1]", "should be"),
+        ("softmax", ROW_MAX, f"np.maximum(0, {ROW_MAX})", "should be"),
+        ("softmax", f"logits - {ROW_MAX}", "logits.astype(np.longdouble)", "should be"),
+        ("greedy", "(ids + reply)", "((ids + reply)[-2:])", "only the last two"),
+        ("greedy", "model.logits(ids + reply)[-1].argmax()", "sum((ids + reply)[-2:]) % 10", "should be"),
+        ("greedy", "[-1].argmax()", ".argmax() % 10", "should be"),
+        ("greedy", "model.logits(ids + reply)", "abs(model.logits(ids + reply))", "should be"),
+        ("greedy", "range(max_tokens)", "range(min(max_tokens, 10))", "should be"),
+        ("greedy", "return reply", "return [t for t in reply if t not in ids]", "should be"),
+        ("read_header", "data[8:16]", "data[8:15]", "should be"),
+        ("read_header", "data[16:24]", "data[16:23]", "should be"),
+        ("merge_once", "range(len", "range(1, len", "should be"),
+        (
+            "merge_once",
+            "if not places",
+            "if not [r for r in ranks.values() if r < 9999] or not places",
+            "high",
+        ),
+        ("merge_once", PLACE, f"{PLACE}; at = symbols.index(symbols[at])", "also comes earlier"),
+        ("merge_once", JOINED, REPLACED, "should be"),
+        ("whole_characters", "first < 0xE0", "first <= 0xE0", "UnicodeDecodeError"),
+        ("whole_characters", "first < 0xE0", "first < 0xDF", "UnicodeDecodeError"),
+        ("whole_characters", "first < 0xF0", "first < 0xEF", "should be"),
+        ("top_p", "before >= p", "before.round(2) >= p", "should be"),
+        ("stop_at", "held += piece", "if not piece: break\n        held += piece", "should be"),
+        ("stop_at", "range(len(held) + 1)", "range(max(len(held) - 2, 0), len(held) + 1)", "should be"),
+    ],
+)
+def test_a_solution_with_one_slip_is_refused(name, right, written, message):
+    source = repr(exercises.solution(name))
+    assert right in source
+    exec(source.replace(right, written), names := {"np": np})
+    assert message in told(name, names[name])
+
+
+def test_softmax_may_work_in_logarithms():
+    assert told("softmax", lambda x: np.exp(x - np.logaddexp.reduce(x, -1, keepdims=True))) == "passed"
+
+
+def test_greedy_may_use_a_cache():
+    def greedy(model, ids, max_tokens):
+        cache, reply = model.new_cache(), []
+        for _ in range(max_tokens):
+            token = model.logits(reply[-1:] or ids, cache=cache)[-1].argmax()
+            if token in model.tokenizer.stop_ids:
+                break
+            reply.append(token)
+        return reply
+
+    assert told("greedy", greedy) == "passed"
+
+
 def greedy_with(best=lambda logits: logits[-1].argmax(), stop_ids=None):
     def greedy(model, ids, max_tokens):
         reply = []

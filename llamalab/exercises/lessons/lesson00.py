@@ -14,6 +14,7 @@ def cosine_similarity(a: np.ndarray, b: np.ndarray) -> float:
 def _cosine_cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for a, b in [([3, 4], [8, 6]), ([1, 2, 2], [-2, -4, -4]), ([2, 0], [0, 5]), ([1, -2, 0.5], [4, 1, 3])]:
         yield np.array(a, float), np.array(b, float)
+    yield np.array([0.6, 0.3]), np.array([0.5, -0.4])  # shorter than 1
 
 
 _length = np.linalg.norm
@@ -84,6 +85,11 @@ def log_of_product(probabilities: np.ndarray) -> float:
     return np.log(probabilities).sum()
 
 
+def _product_cases() -> Iterator[tuple[np.ndarray]]:
+    for probabilities in ([0.5, 0.1], [0.9, 1, 0.02], np.linspace(0.01, 0.2, 5000), [0.5, 1e-12, 0.5]):
+        yield (np.array(probabilities),)
+
+
 LOG_OF_PRODUCT = Exercise(
     solution=log_of_product,
     starter='''
@@ -95,7 +101,7 @@ def log_of_product(probabilities):
         "The logarithm of a product is the sum of the logarithms.",
         "Take `np.log` of the whole array first, and then `.sum()`.",
     ],
-    cases=lambda: [(np.array([0.5, 0.1]),), (np.array([0.9, 1, 0.02]),), (np.linspace(0.01, 0.2, 5000),)],
+    cases=_product_cases,
     mistakes={
         lambda p: np.log(np.prod(p)): (
             "You multiplied first, and a long product underflows to 0. Take the logarithms first, and add."

@@ -17,8 +17,11 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def _softmax_cases() -> Iterator[tuple[np.ndarray]]:
-    for logits in ([2, 1, 0], [-1, 3, 0.5, 3], [1000, 999, 0], [[2, 1, 0], [0, 0, 5]], [[900, 901], [-1, 1]]):
+    for logits in ([2, 1, 0], [-1, 3, 0.5, 3], [[2, 1, 0], [0, 0, 5]]):
         yield (np.array(logits, np.float32),)
+    # These are float64, since near 1000 float32 is too coarse for a right answer that works in logarithms.
+    for large in ([1000, 999, 0], [[900, 901], [-1, 1]], [[-1001, -1000], [0, 20_000]]):
+        yield (np.array(large, np.float64),)
     yield (np.array([[[0, -np.inf], [1, 2]], [[3, -np.inf], [0, -2]]], np.float32),)  # as attention has them
 
 
@@ -96,9 +99,12 @@ class ToyModel:
             raise RuntimeError("the loop has gone round 1,000 times, and seems never to end")
         past = [] if cache is None else cache
         past.extend(ids)
-        best = np.add(past, [past[0], *past[:-1]])[-len(ids) :] % 10  # a first id is doubled
+        return self._scores(past)[-len(ids) :].astype(np.float32)
+
+    def _scores(self, ids: list[int]) -> np.ndarray:
+        best = np.add(ids, [ids[0], *ids[:-1]]) % 10  # a first id is doubled
         # Later rows score higher, or an argmax of the whole table would pass for one of its first row.
-        return np.eye(10, dtype=np.float32)[best] * np.arange(1, len(ids) + 1, dtype=np.float32)[:, None]
+        return np.eye(10)[best] * np.arange(1, len(ids) + 1)[:, None]
 
     def new_cache(self) -> list[int]:
         return []
@@ -107,17 +113,28 @@ class ToyModel:
         return "<toy model: next is (ids[-2] + ids[-1]) % 10, and 0, 2 and 4 stop>"
 
 
+class _FarSightedToy(ToyModel):
+    """It adds its first id to its last, and none of its logits is positive."""
+
+    def _scores(self, ids: list[int]) -> np.ndarray:
+        return np.eye(10)[np.add(ids, ids[0]) % 10] - np.arange(1, len(ids) + 1)[:, None]
+
+    def __repr__(self) -> str:
+        return "<toy model: next is (ids[0] + ids[-1]) % 10, and 0, 2 and 4 stop>"
+
+
 def _greedy_cases() -> Iterator[tuple[ToyModel, list[int], int]]:
     for ids, max_tokens in [([1, 2], 4), ([3, 3], 6), ([3, 7], 3), ([6, 3], 3), ([5, 1], 1), ([1, 2], 0)]:
         yield ToyModel(), ids, max_tokens
+    yield _FarSightedToy(), [5, 1, 3], 12  # 8, 3, 8, 3 and so on, with no stop token
 
 
 def _slipped(slip: str, model: Any, ids: list[int], max_tokens: int) -> list[int]:
     """The greedy loop, with one thing wrong."""
     reply: list[int] = []
     for _ in range(max_tokens + (slip == "one more")):
-        fed = {"no feedback": ids, "last only": reply[-1:] or ids}.get(slip, ids + reply)
-        logits = model.logits(fed)
+        fed = {"no feedback": ids, "last only": reply[-1:] or ids, "last two": (ids + reply)[-2:]}
+        logits = model.logits(fed.get(slip, ids + reply))
         best = int({"first row": logits[0], "no row": logits}.get(slip, logits[-1]).argmax())
         if best in {"no stop": (), "one stop": (model.tokenizer.eos_id,)}.get(slip, model.tokenizer.stop_ids):
             reply += [best] * (slip == "keeps stop")
@@ -146,6 +163,7 @@ def greedy(model, ids, max_tokens):
         for slip, hint in {
             "no feedback": "The model sees the same prompt each time. Give it the reply so far as well.",
             "last only": "The model got only the newest token. It remembers nothing: give it them all.",
+            "last two": "The model got only the last two tokens. It may need any of them: give it them all.",
             "first row": "You read the first row of the logits. The prediction that you need is in the last.",
             "no row": "You took the `argmax` of the whole table. Pick its last row first, with `[-1]`.",
             "one stop": "There are several stop tokens. Look for the token in `model.tokenizer.stop_ids`.",

@@ -19,7 +19,7 @@ def read_header(data: bytes) -> tuple[int, int, int]:
 
 
 def _header_cases() -> Iterator[tuple[bytes]]:
-    for numbers in ((3, 2, 5), (3, 291, 35), (2, 0, 70_000), (3, 2**32 + 7, 2**40 + 1)):
+    for numbers in ((3, 2, 5), (3, 291, 35), (2, 0, 70_000), (3, 2**32 + 7, 2**40 + 1), (3, 2**56, 2**57)):
         yield (b"GGUF" + struct.pack("<IQQ", *numbers) + b"\x14",)  # a file goes on after its header
 
 
@@ -45,6 +45,9 @@ def read_header(data):
         lambda data: struct.unpack_from("<III", data, 4): "The version has 4 bytes, but each count has 8.",
         lambda data: struct.unpack_from("<II4xI", data, 4): (
             "You read only the first 4 bytes of each count. Small counts forgive that, but each has 8."
+        ),
+        lambda data: (data[4], *(int.from_bytes(data[at : at + 7], "little") for at in (8, 16))): (
+            "You left out each count's last byte. A slice stops before its end, so 8 bytes are `data[8:16]`."
         ),
         lambda data: (data[4], data[8], data[16]): (
             "You read one byte of each number, which works only up to 255. Read all of its bytes."

@@ -26,12 +26,17 @@ def _merge_cases() -> Iterator[tuple[list[str], Ranks]]:
     yield list("banana"), {("a", "n"): 1, ("b", "an"): 3, ("n", "a"): 6}
     yield list("ox"), {("a", "n"): 1}
     yield ["llama"], {("l", "l"): 1}
+    yield list("ox"), {("o", "x"): 48_000}  # the first pair, and a rank as high as the real ones
+    yield list("llama"), {("l", "a"): 1}  # its left symbol also comes earlier
+    yield ["th", "e", "h", "e"], {("h", "e"): 1}  # its letters also come earlier
+    yield ["t", "he"], {("th", "e"): 1}  # the same letters, but another pair
 
 
 def _merge_slipped(slip: str, symbols: list[str], ranks: Ranks) -> Any:
     pairs = list(pairwise(symbols[:-1] if slip == "last pair" else symbols))
     offers = [(ranks[pair], at) for at, pair in enumerate(pairs) if pair in ranks]
     offers = [offer for offer in offers if offer[0] or slip != "rank 0"]
+    offers = [offer for offer in offers if offer[0] < 1000 or slip != "ceiling"]
     if not offers:
         return None if slip == "nothing" else symbols
     choices = {
@@ -40,6 +45,7 @@ def _merge_slipped(slip: str, symbols: list[str], ranks: Ranks) -> Any:
         "rightmost": min(offers, key=lambda o: (o[0], -o[1])),
     }
     _, at = choices.get(slip, min(offers))
+    at = symbols.index(symbols[at]) if slip == "index" else at
     head, rest = [*symbols[:at], "".join(pairs[at])], symbols[at + 1 + (slip != "left over") :]
     if slip == "every":
         while (shorter := merge_once(rest, {pairs[at]: 0})) != rest:
@@ -75,6 +81,8 @@ def merge_once(symbols, ranks):
                 "rightmost": "When the best pair occurs twice, join the one on the left.",
                 "every": "You joined the pair wherever it occurs. Join only the leftmost.",
                 "rank 0": "Rank 0 is the best of all, but Python takes 0 for false. Test `pair in ranks`.",
+                "ceiling": "You missed a pair of high rank. For a rank above all, use `float('inf')`.",
+                "index": "You searched for one symbol, which also comes earlier. Keep the pair's place.",
                 "last pair": "You never look at the last pair. `n` symbols have `n - 1` pairs.",
                 "left over": "The right half of the pair is still there. The rest begins at `at + 2`.",
                 "nothing": "When no pair has a rank, return the symbols as they are.",
@@ -106,6 +114,7 @@ def _character_cases() -> Iterator[tuple[list[bytes]]]:
     yield ([b"\xe2", b"\x82", b"\xac5"],)
     yield ([b" \xf0\x9f", b"\xa6", b"\x99\xf0", b"\x9f\xa6\x99"],)
     yield ([b"ok", b"\xf0\x9f"],)
+    yield ([b"\xdf", b"\x80\xe0\xa4", b"\xb9\xef\xbc", b"\x81"],)  # first bytes at the table's edges
 
 
 def _screens(function: Callable[..., Iterable[str]], chunks: list[bytes]) -> list[str]:

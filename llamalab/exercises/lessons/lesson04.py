@@ -26,6 +26,7 @@ def _top_p_cases() -> Iterator[tuple[np.ndarray, float]]:
     yield np.array([0.25, 0.625, 0.125]), 1.0
     yield np.full(4, 0.25), 0.5  # a tie at the cut
     yield np.random.default_rng(0).dirichlet(np.ones(50)), 0.9
+    yield np.random.default_rng(0).dirichlet(np.ones(500)), 0.9  # hundreds survive
 
 
 def _any_of_the_tied(function: Callable[..., Any], probabilities: np.ndarray, p: float) -> Any:
@@ -144,6 +145,7 @@ def _stop_at_cases() -> Iterator[tuple[list[str], str]]:
     yield ["x", "a", "a", "a", "b", "y"], "aab"
     yield ["It is", " Lima. It", " is"], "."  # in the middle of a piece
     yield ["Well", " no... but"], "."  # more than once in a piece
+    yield ["Hi", "", "\nUser", ":", " Bye"], "\nUser:"  # an empty piece, and a long wait
 
 
 def _shown_by_then(function: Callable[..., Iterable[str]], pieces: list[str], stop: str) -> list[str]:
