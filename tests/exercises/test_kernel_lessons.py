@@ -141,7 +141,7 @@ def f(x, out):
         ("step //= 2", "pass", "Does every loop end?"),
         ("step //= 2", "step /= 2", "cannot take the index"),
         ("x[row, i] * x[row, i]", "np.sum(x[row] ** 2)", "x is used as a whole array"),
-        ("total = np.float32(0)", "total = shared[thread]", "nan"),
+        ("total = np.float32(0)", "total = shared[thread]", "start full of it"),
         ("out[row]", "out[row + 1]", "out of bounds"),
     ],
 )
@@ -151,6 +151,30 @@ def test_one_slip_in_the_reduction_is_named(old, new, words):
     assert old in source
     verdict = exercises.check("sum_squares", typed(source.replace(old, new)))
     assert verdict.status == "failed" and words in verdict.message
+
+
+EVERY_32ND = "range(lane, len(x), 32)"
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("warp_matvec", EVERY_32ND, "range(4 * lane, min(4 * lane + 4, len(x)))", "not coalesced"),
+        ("warp_matvec", EVERY_32ND, "range(len(x) - 1 - lane, -1, -32)", "Right on all"),
+        ("warp_matvec", EVERY_32ND, "range(lane + (len(x) - 1 - lane) // 32 * 32, -1, -32)", "Right on all"),
+        ("warp_matvec", "syncthreads", "syncwarp", "the simulator has no cuda.syncwarp"),
+        ("warp_matvec", "shared[lane] = total", "shared[lane] += total", "start full of it"),
+        ("add_bias", "i < tokens * width", "i < len(x)", "counts only the rows"),
+        ("rope_kernel", "i // pairs % heads", "i % heads", "DataRace"),
+        ("tree_sum", "np.float32", "np.int32", "It should be"),
+        ("tree_sum", "out[0] =", "out[0] +=", "start full of it"),
+        ("row_matvec", "np.float32(0)", "np.zeros(1, np.float32)[0]", "np.zeros makes an array"),
+    ],
+)
+def test_one_change_to_a_kernel_is_judged(name, old, new, words):
+    source = repr(exercises.solution(name)).replace(name, "f")
+    assert old in source
+    assert words in exercises.check(name, typed(source.replace(old, new))).message
 
 
 FAILS_BETWEEN_TWO_LOOKS = """
@@ -297,6 +321,20 @@ def test_a_limit_that_counts_the_new_token_is_told_so():
         return bandwidth / (weight_bytes + (seen + 1) * cache_bytes_per_token)
 
     assert "one token too many" in str(exercises.check("speed_limit", answer))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("np.empty(rows, np.float32)", "np.zeros(rows)", "float64 unless you ask"),
+        ("* partial_sum", "* (numbers[row, block] * x[block]).sum()", "Write the loops out"),
+        ("np.float32(0)", "0.0", "Right on all"),
+    ],
+)
+def test_one_change_to_the_matvec_is_judged(old, new, words):
+    source = repr(exercises.solution("q8_matvec")).replace("q8_matvec", "f")
+    assert old in source
+    assert words in exercises.check("q8_matvec", typed(source.replace(old, new))).message
 
 
 def test_a_matvec_with_no_loop_is_refused():

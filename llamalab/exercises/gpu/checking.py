@@ -1,5 +1,6 @@
 """How a kernel is tried for an exercise: is it safe, do its threads share the work, and what does it give?"""
 
+import dis
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,15 +8,24 @@ import numpy as np
 
 from llamalab.exercises.checker.exercise import Function
 from llamalab.exercises.gpu import launching
-from llamalab.exercises.gpu.errors import BarrierMissed, DataRace, OutOfBounds, WorkNotShared
+from llamalab.exercises.gpu.errors import (
+    BarrierMissed,
+    DataRace,
+    KernelError,
+    NotCoalesced,
+    OutOfBounds,
+    WorkNotShared,
+)
 from llamalab.exercises.gpu.worker import Work
 
 Inputs = Sequence[np.ndarray]
 EXCESSES = (  # for each field of Work
-    "one thread goes through {} numbers of one array",
-    "one thread goes through {} numbers of shared memory",
-    "the threads take {} turns, one after another",
+    (WorkNotShared, "one thread goes through {} numbers of one array"),
+    (WorkNotShared, "one thread goes through {} numbers of shared memory"),
+    (WorkNotShared, "the threads take {} turns, one after another"),
+    (NotCoalesced, "one load of a warp fetches {} sectors"),
 )
+MAKERS = {"empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like", "ones_like", "full_like"}
 _known: dict[Any, np.ndarray | Exception] = {}
 
 
@@ -27,7 +37,7 @@ def result(kernel: Function, blocks: int, threads: int, inputs: Inputs, shape: A
     if (key := (kernel, *(array.tobytes() for array in inputs))) not in _known:
         try:
             _known[key] = _tried(kernel, blocks, threads, inputs, shape, most)
-        except (OutOfBounds, DataRace, BarrierMissed, WorkNotShared) as error:
+        except (OutOfBounds, DataRace, BarrierMissed, WorkNotShared, NotCoalesced) as error:
             _known[key] = error
     if isinstance(known := _known[key], Exception):
         raise known
@@ -39,10 +49,19 @@ def _tried(kernel: Function, blocks: int, threads: int, inputs: Inputs, shape: A
     untouched = [array.copy() for array in inputs]
     out = np.full(shape, np.nan, np.float32)
     work = launching.counted_launch(kernel, blocks, threads, (*inputs, out), simulate=True)
-    for done, allowed, words in zip(work, most, EXCESSES, strict=True):
+    _refuse_new_arrays(kernel)
+    for done, allowed, (error, words) in zip(work, most, EXCESSES, strict=True):
         if allowed and done > allowed:
-            raise WorkNotShared(f"{words.format(done)}, and the limit here is {allowed}")
+            raise error(f"{words.format(done)}, and the limit here is {allowed}")
     if launching.has_gpu() and not np.isnan(out).any():  # unwritten memory is NaN there, and often 0 on a GPU
         out = np.full(shape, np.nan, np.float32)
         launching.launch(kernel, blocks, threads, *untouched, out)
     return out
+
+
+def _refuse_new_arrays(kernel: Function) -> None:
+    """The simulator is plain Python, and runs a call of `np.zeros` that no card could."""
+    code = getattr(getattr(kernel, "py_func", kernel), "__code__", None)
+    for step in dis.get_instructions(code) if code else ():
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in MAKERS:
+            raise KernelError(f"np.{step.argval} makes an array, and a GPU cannot. Use plain variables")

@@ -25,3 +25,7 @@ class EndlessLoop(KernelError):
 
 class WorkNotShared(KernelError):
     pass
+
+
+class NotCoalesced(KernelError):
+    pass

@@ -20,6 +20,7 @@ from llamalab.exercises.gpu.errors import BarrierMissed, DataRace, EndlessLoop, 
 from llamalab.exercises.gpu.worker import Work
 
 MOST_STEPS = {"barriers": 300, "accesses": 100_000}  # for one thread
+WARP, SECTOR = 32, 32  # threads, and bytes
 
 
 class Access(NamedTuple):
@@ -47,7 +48,8 @@ class Watched:
     def __init__(self, name: str, values: np.ndarray, cells: Any = None, notes: Any = None) -> None:
         self.name, self.values = name, values
         self.cells = np.arange(values.size).reshape(values.shape) if cells is None else cells
-        self.notes: dict[int, set[Access]] = defaultdict(set) if notes is None else notes
+        # For each cell, its accesses, and how many the thread had made by then.
+        self.notes: dict[int, dict[Access, int]] = defaultdict(dict) if notes is None else notes
         self.shape, self.size, self.ndim, self.dtype = values.shape, values.size, values.ndim, values.dtype
 
     def __len__(self) -> int:
@@ -85,9 +87,19 @@ class Watched:
         thread = _step("accesses")
         if sys._getframe(2).f_globals is vars(kernelapi):
             verb = "updates"
-        self.notes[cell].add(
-            Access(thread.blockIdx.x, thread.thread_id, vars(thread).get("barriers", 0), verb)
-        )
+        access = Access(thread.blockIdx.x, thread.thread_id, vars(thread).get("barriers", 0), verb)
+        self.notes[cell].setdefault(access, thread.accesses)
+
+    def most_sectors(self) -> int:
+        """Of any one load. A warp's lanes make their first reads together, then their second, and so on."""
+        reads = [(when, a, cell) for cell, accesses in self.notes.items() for a, when in accesses.items()]
+        made: Counter[tuple[int, int]] = Counter()
+        loads = defaultdict(set)
+        for _, (block, thread, _, verb), cell in sorted(reads):
+            if verb == "reads":
+                made[block, thread] += 1
+                loads[block, thread // WARP, made[block, thread]].add(cell * self.dtype.itemsize // SECTOR)
+        return max(map(len, loads.values()), default=0)
 
     def most_writers(self) -> int:
         """Of any one cell. If they do not race, they have had to take turns."""
@@ -150,7 +162,8 @@ def simulate(kernel: Any, blocks: int, threads: int, arguments: list[Any]) -> Wo
     turns = [count for passed in barriers.values() for count in passed.values()]
     turns += [array.most_writers() for array in (*in_blocks, *arrays)]
     numbers = max((_most_cells([array]) for array in arrays), default=0)
-    return Work(numbers, _most_cells(in_blocks), max(turns, default=0))
+    sectors = max((array.most_sectors() for array in arrays), default=0)
+    return Work(numbers, _most_cells(in_blocks), max(turns, default=0), sectors)
 
 
 def _most_cells(arrays: list[Watched]) -> int:

@@ -14,11 +14,12 @@ from llamalab.exercises.gpu.errors import KernelError
 
 
 class Work(NamedTuple):
-    """The most that any one thread did in a launch. 0 is for not counted: a GPU counts nothing."""
+    """The most that any one thread or warp did in a launch. 0 is for not counted: a GPU counts nothing."""
 
     numbers: int = 0  # that it touched in one of the kernel's arguments
     shared: int = 0  # that it touched in shared memory
     turns: int = 0  # the barriers that it passed, or the threads that queued to write one number
+    sectors: int = 0  # of 32 bytes, that one load of a warp fetched from one of the kernel's arguments
 
 
 def import_numba() -> None:
@@ -59,8 +60,9 @@ def run(kernel: str | bytes, blocks: int, threads: int, arguments: tuple[Any, ..
 
 
 def plain_words(error: BaseException) -> str:
-    """Without the compiler's colours, or the simulator's names for a thread and a block."""
+    """Without the compiler's colours, or the simulator's names for a thread, a block and itself."""
     text = re.sub(r"\x1b\[\d*m", "", str(error)).strip()[:1000]
+    text = re.sub(r"'FakeCUDAModule' object has no attribute '(\w+)'", r"the simulator has no cuda.\1", text)
     return re.sub(r"tid=\[(\d+), 0, 0\] ctaid=\[(\d+), 0, 0\]", r"thread \1 of block \2", text)
 
 

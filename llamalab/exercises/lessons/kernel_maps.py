@@ -63,14 +63,14 @@ def add_bias(x: np.ndarray, bias: np.ndarray, out: np.ndarray) -> None:
 
 
 def _wrong_bias(
-    *, guard: bool = True, grid: bool = True, by_token: bool = False, alone: bool = False
+    *, guard: bool = True, grid: bool = True, by_token: bool = False, alone: bool = False, short: bool = False
 ) -> Function:
     """`add_bias`, with one of its rules open to change."""
 
     def kernel(x: np.ndarray, bias: np.ndarray, out: np.ndarray) -> None:
         mine, width = cuda.grid(1) if grid else cuda.threadIdx.x, x.shape[1]
         for i in range(0 if alone else mine, x.size * (mine == 0) if alone else mine + 1):
-            if i < x.size or not guard:
+            if i < (len(x) if short else x.size) or not guard:
                 token, column = i // width, i % width
                 out[token, column] = x[token, column] + bias[token if by_token else column]
 
@@ -99,6 +99,9 @@ def add_bias(x, bias, out):
     observed="filled `out` with",
     mistakes={
         _wrong_bias(guard=False): NO_GUARD,
+        _wrong_bias(short=True): (
+            "Your guard stops too many threads. `len` counts only the rows: there are `tokens * width` cells."
+        ),
         _wrong_bias(grid=False): NO_GRID,
         _wrong_bias(by_token=True): "The bias has a number for each column, and you chose by the token.",
         _wrong_bias(alone=True): ONE_THREAD + "Find the one cell that belongs to `cuda.grid(1)`.",
@@ -150,7 +153,7 @@ def _rope_cases() -> Iterator[tuple[np.ndarray, ...]]:
     random = np.random.default_rng(12)
     quarter_turns = np.array([[[0, 1], [-1, 0]], [[1, 0], [0, -1]]], np.float32)
     yield np.arange(1, 9, dtype=np.float32).reshape(2, 1, 4), *quarter_turns
-    for tokens, heads, pairs in ((1, 1, 3), (3, 2, 5)):
+    for tokens, heads, pairs in ((1, 1, 3), (3, 2, 5), (1, 2, 4)):  # in the last, i % heads would miss pairs
         angles = random.uniform(0, 6, (tokens, pairs)).astype(np.float32)
         yield random.standard_normal((tokens, heads, 2 * pairs), np.float32), np.cos(angles), np.sin(angles)
 

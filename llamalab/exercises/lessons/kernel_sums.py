@@ -17,6 +17,10 @@ RACE = (
     "Two threads race for one place. Put `cuda.syncthreads()` between a write and another thread's "
     "read, in every round. And let only one thread write to `out`."
 )
+JUNK = (
+    "Your sum is `nan`, which stands for junk. Shared memory and `out` both start full of it: "
+    "write to a place before you read it or add to it, and let one thread write the result."
+)
 SKIPPED_BARRIER = (
     "Some threads skip a barrier, which can hang a GPU. Keep `cuda.syncthreads()` out of any `if`, "
     "and let no thread return early."
@@ -36,13 +40,14 @@ def tree_sum(x: np.ndarray, out: np.ndarray) -> None:
 
 
 def _wrong_tree(
-    *, waits: int = 64, inside: bool = False, first: int = 32, last: int = 1, alone: bool = False
-) -> Function:
+    *, waits: int = 64, inside: bool = False, first: int = 32, last: int = 1, alone: bool = False,
+    clear: bool = True,
+) -> Function:  # fmt: skip
     """`tree_sum`, with one of its rules open to change."""
 
     def kernel(x: np.ndarray, out: np.ndarray) -> None:
         shared, thread = cuda.shared.array(64, np.float32), cuda.threadIdx.x
-        shared[thread] = x[thread]
+        shared[thread] = x[thread] if clear else shared[thread] + x[thread]
         for step in (32, 16, 8, 4, 2, 1):
             if thread < (2 * step if inside else waits):
                 cuda.syncthreads()
@@ -67,12 +72,13 @@ def tree_sum(x, out):
         "`for step in (32, 16, 8, 4, 2, 1)`: a thread below `step` adds `shared[thread + step]` to its own.",
         "End each round with a barrier, outside the `if`. At the end, thread 0 alone writes `out[0]`.",
     ],
-    cases=[(np.arange(1, 65, dtype=np.float32),), (np.arange(64, dtype=np.float32) ** 2 % 11 - 3,)],
+    cases=[(np.arange(1, 65, dtype=np.float32),), (np.arange(64, dtype=np.float32) ** 2 % 11 / 4 - 3,)],
     observe=lambda kernel, x: result(kernel, 1, 64, [x], 1, Work(numbers=8, shared=16, turns=16)),
     observed="filled `out` with",
     mistakes={
         _wrong_tree(waits=0): RACE,
         _wrong_tree(inside=True): SKIPPED_BARRIER,
+        _wrong_tree(clear=False): JUNK,
         _wrong_tree(first=16): "The upper 32 numbers were never added in. The first step is 32.",
         _wrong_tree(last=2): "You stopped one round early. The last step is 1.",
         _wrong_tree(alone=True): (
@@ -102,14 +108,15 @@ def sum_squares(x: np.ndarray, out: np.ndarray) -> None:
 
 def _wrong_sum(
     *, waits: int = 64, inside: bool = False, turns: int = 99, power: int = 2, first: int = 32, last: int = 1,
-    busy: int = 64,
+    busy: int = 64, clear: bool = True,
 ) -> Function:  # fmt: skip
     """`sum_squares`, with one of its rules open to change."""
 
     def kernel(x: np.ndarray, out: np.ndarray) -> None:
         shared = cuda.shared.array(64, np.float32)
         row, thread = cuda.blockIdx.x, cuda.threadIdx.x
-        shared[thread] = 0
+        if clear:
+            shared[thread] = 0
         for i in range(thread, min(x.shape[1], 64 * turns) * (thread < busy), busy):
             shared[thread] += x[row, i] ** power
         for level in range(6):
@@ -149,6 +156,7 @@ def sum_squares(x, out):
     mistakes={
         _wrong_sum(waits=0): RACE,
         _wrong_sum(inside=True): SKIPPED_BARRIER,
+        _wrong_sum(clear=False): JUNK,
         _wrong_sum(busy=1): ONE_THREAD + "Each of the 64 should add up its own part of the row.",
         _wrong_sum(turns=1): "A row can be longer than the block. Each thread takes every 64th number.",
         _wrong_sum(power=1): "That is the sum of the numbers. Square each one first.",

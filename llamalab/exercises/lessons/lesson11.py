@@ -1,6 +1,5 @@
 """Lesson 11, The speed limit: tokens per second from bytes, and a matvec that Numba can compile."""
 
-import dis
 import re
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -65,11 +64,23 @@ def _wrong_matvec(scales: np.ndarray, numbers: np.ndarray, x: np.ndarray, *, mis
     sums = sums.cumsum(axis=1) if mistake == "block's sum" else sums
     sums = sums * {"no scale": 1, "first scale": scales[:, :1]}.get(mistake, scales)
     out = sums[:, -1] if mistake == "last block" else sums.sum(axis=1)
+    out = out.astype(np.float64 if mistake == "float64" else np.float32)
     return out.cumsum() if mistake == "row's sum" else out
 
 
 class NotCompiled(LlamalabError):
     pass
+
+
+class WrongType(LlamalabError):
+    pass
+
+
+class _OneAtATime(np.ndarray):
+    """An array whose numbers may be read, and that takes no part in whole-array arithmetic."""
+
+    def __array_ufunc__(self, *_: Any, **__: Any) -> Any:
+        raise NotCompiled("Write the loops out, all three. Whole-array operations store weights on the way")
 
 
 @lru_cache(4)
@@ -84,6 +95,8 @@ def _run_and_compile(function: Function, *arguments: np.ndarray) -> Any:
     if hasattr(function, "py_func"):
         raise NotCompiled("Leave off the decorator. The lesson compiles your function in two ways")
     result = function(*arguments)
+    if result is not None and (kind := np.asarray(result).dtype) != np.float32:
+        raise WrongType(f"The result is {kind}, and should be float32")
     if function is q8_matvec or isinstance(function, partial):  # the course's own
         return result
     from numba.core.errors import NumbaError
@@ -96,8 +109,8 @@ def _run_and_compile(function: Function, *arguments: np.ndarray) -> Any:
         raise NotCompiled(
             f"It runs, but Numba cannot compile it. Keep to loops and numbers. {cause}"
         ) from None
-    if not any("JUMP_BACKWARD" in step.opname for step in dis.get_instructions(function)):
-        raise NotCompiled("Write the loops out. Whole-array operations store every weight on the way")
+    scales, numbers, x = arguments
+    function(scales, numbers.view(_OneAtATime), x)
     return result
 
 
@@ -128,6 +141,7 @@ def q8_matvec(scales, numbers, x):
     mistakes={
         partial(_wrong_matvec, mistake=mistake): hint
         for mistake, hint in {
+            "float64": "NumPy's arrays are float64 unless you ask. Make yours `np.empty(rows, np.float32)`.",
             "no scale": "You left out the scales. A weight is its block's scale times its number.",
             "first scale": "Each block has a scale of its own: `scales[row, block]`.",
             "start of x": "Every block met the first 32 values of x. It needs `x[block, i]`.",

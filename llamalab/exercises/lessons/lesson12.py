@@ -16,7 +16,7 @@ from llamalab.exercises.lessons.kernel_maps import (
     ROPE_KERNEL,
     TIMES_TEN,
 )
-from llamalab.exercises.lessons.kernel_sums import RACE, SKIPPED_BARRIER, SUM_SQUARES, TREE_SUM
+from llamalab.exercises.lessons.kernel_sums import JUNK, RACE, SKIPPED_BARRIER, SUM_SQUARES, TREE_SUM
 
 if TYPE_CHECKING:  # the process that runs a kernel supplies it
     from numba import cuda
@@ -101,15 +101,19 @@ def warp_matvec(weight: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
 
 def _wrong_warp(
     *, waits: int = 32, inside: bool = False, turns: int = 99, first: int = 16, busy: int = 32,
-    own_x: bool = False,
+    own_x: bool = False, clear: bool = True, stretch: bool = False,
 ) -> Function:  # fmt: skip
     """`warp_matvec`, with one of its rules open to change."""
 
     def kernel(weight: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
         shared = cuda.shared.array(32, np.float32)
         row, lane = cuda.blockIdx.x, cuda.threadIdx.x
-        shared[lane] = 0
-        for i in range(lane, min(len(x), 32 * turns) * (lane < busy), busy):
+        if clear:
+            shared[lane] = 0
+        begin, end, stride = lane, min(len(x), 32 * turns) * (lane < busy), busy
+        if stretch:
+            begin, end, stride = lane * len(x) // 32, (lane + 1) * len(x) // 32, 1
+        for i in range(begin, end, stride):
             shared[lane] += weight[row, i] * x[lane if own_x else i]
         for step in (first, 8, 4, 2, 1):
             if lane < (2 * step if inside else waits):
@@ -135,13 +139,18 @@ def warp_matvec(weight, x, out):
         "The tree has five rounds now: `step` = 16, 8, 4, 2, 1.",
     ],
     cases=lambda: _matvec_cases((3, 100)),
-    observe=lambda kernel, weight, x: result(
-        kernel, len(weight), 32, [weight, x], len(weight), Work(numbers=16, shared=32)
+    observe=lambda kernel, weight, x: result(  # 32 neighbouring floats lie in four sectors, or across five
+        kernel, len(weight), 32, [weight, x], len(weight), Work(numbers=16, shared=32, sectors=5)
     ),
     observed="filled `out` with",
     mistakes={
         _wrong_warp(waits=0): RACE,
         _wrong_warp(inside=True): SKIPPED_BARRIER,
+        _wrong_warp(clear=False): JUNK,
+        _wrong_warp(stretch=True): (
+            "Your loads are not coalesced: with a stretch of the row each, the lanes read far apart. "
+            "Lane 0 should take weights 0, 32, 64, ..., and lane 1 weights 1, 33, 65, ..."
+        ),
         _wrong_warp(first=32): "An index is out of bounds. With 32 threads, the tree's first step is 16.",
         _wrong_warp(turns=1): "A row can be longer than the block. Each thread takes every 32nd weight.",
         _wrong_warp(own_x=True): "`weight[row, i]` goes with `x[i]`, and not with the thread's number.",
