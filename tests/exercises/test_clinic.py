@@ -140,6 +140,34 @@ def test_none_is_an_answer_and_not_a_missing_return(old, new, words):
     assert not verdict and words in verdict.message and "missing" not in verdict.message
 
 
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("first_divergence", "wrong.any()", "np.flatnonzero(wrong).any()", "should be `('q', 0)`"),
+        ("first_divergence", "np.linalg.norm(b - a, axis=1)", "abs(b - a).max(axis=1) * 2", "It should be"),
+        ("logits_agree", "np.all(errors <= 1e-4)", "max(errors) <= 1e-4", "Python's `max`"),
+        ("logits_agree", "errors <=", "errors[1:] <=", "at the first token"),
+        ("logits_agree", "errors <=", "errors[:-1] <=", "at the last token"),
+        ("logits_agree", "ids[:-3], ids[-3:-2],", "ids[:-2],", "third token from the end"),
+        ("logits_agree", "ids[:-3],", "*([token] for token in ids[:-3]),", "only decodes"),
+        ("remember", "len(new)", "new.size", "It should be"),
+        ("run_block", "cache[1]", "cache[0]", "overwrote the keys"),
+        ("run_block", "cache[0]", "cache[1]", "overwrote the keys"),
+        ("run_model", "x = my.run_block", "x += my.run_block", "not `x += `"),
+        ("run_model", "blk.{i}.{name}", "{name}", "before each name"),
+        ("run_model", "blk.{i}.", "blk.{i + 1}.", "blk.0.out was shown as 'blk.1.out'"),
+        ("run_model", 'see(f"blk.{i}.{name}", value)', "value", "Right on all"),
+        ("speak", "best in stop_ids", "best == min(stop_ids)", "goes on past"),
+        ("speak", "best in stop_ids", "best == max(stop_ids)", "goes on past"),
+        ("speak", "best in stop_ids", "reply and best in stop_ids", "It should be"),
+    ],
+)
+def test_one_change_to_a_solution_is_judged(name, old, new, words):
+    source = repr(exercises.solution(name))
+    assert old in source
+    assert words in exercises.check(name, defined(source.replace(old, new), name)).message
+
+
 def test_the_lines_given_for_a_block_keep_what_they_compute():
     starter = RUN_BLOCK.starter.replace("    raise NotImplementedError\n", "")
     solution = repr(exercises.solution("run_block"))

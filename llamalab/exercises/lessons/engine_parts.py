@@ -52,6 +52,7 @@ def _store_cases() -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
     yield np.zeros(4), np.array([7.0, 8]), 0
     yield np.array([1.0, 2, 3, 4]), np.array([7.0, 8]), 1  # over what an earlier text left behind
     yield np.ones((5, 2, 3)), np.arange(12.0).reshape(2, 2, 3), 3
+    yield np.ones((5, 2, 3)), np.arange(6.0).reshape(1, 2, 3), 1
 
 
 def _with_store(function: Function, stored: np.ndarray, new: np.ndarray, start: int) -> Any:
@@ -116,14 +117,16 @@ class ToyStep:
 
 
 def _loop_cases() -> Iterator[tuple[ToyStep, list[int], set[int], int]]:
-    for ids, stop, max_tokens in [
-        ([1, 2], 0, 3),
-        ([3, 1, 4], 0, 6),
-        ([1, 2], 3, 6),
-        ([7], 0, 1),
-        ([1], 0, 0),
+    for ids, stop_ids, max_tokens in [
+        ([1, 2], {0}, 3),
+        ([3, 1, 4], {0}, 6),
+        ([1, 2], {3}, 6),
+        ([7], {0}, 1),
+        ([1], {0}, 0),
+        ([1, 2], {0, 5}, 3),  # stops at once
+        ([9], {3, 4}, 6),  # the reply begins with token 0
     ]:
-        yield ToyStep(), ids, {stop}, max_tokens
+        yield ToyStep(), ids, stop_ids, max_tokens
 
 
 def _with_work(function: Function, step: ToyStep, ids: list[int], stop_ids: set[int], max_tokens: int) -> Any:

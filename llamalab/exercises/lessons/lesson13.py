@@ -39,6 +39,10 @@ def _trace_cases() -> Iterator[tuple[Arrays, Arrays, float]]:
     yield arrays(q=[[[1], [1]], [[1], [1]]]), arrays(q=[[[1], [1]], [[2], [1]]]), 0.1
     yield arrays(q=ones, k=ones), arrays(q=ones, k=[[1], [9], [1]]), 0.1
     yield arrays(q=[[1], [1]]), arrays(q=[[0.5], [2]]), 0.7
+    yield arrays(q=ones), arrays(q=[[2], [1], [1]]), 0.1
+    yield arrays(q=[[3, 4]]), arrays(q=[[4, 3]]), 0.1
+    yield arrays(q=[[1, 1, 1, 1]]), arrays(q=[[1, 1, 1, 1.15]]), 0.1
+    yield arrays(q=ones), arrays(q=[[1], [9], [np.nan]]), 0.1
 
 
 def _search(slip: str, healthy: Arrays, suspect: Arrays, tolerance: float) -> tuple[str, int] | None:
@@ -48,6 +52,8 @@ def _search(slip: str, healthy: Arrays, suspect: Arrays, tolerance: float) -> tu
         lengths = np.linalg.norm(b if slip == "swapped" else a, axis=-1)
         size: Any = {"absolute": 1, "whole": np.linalg.norm(a)}.get(slip, lengths)
         errors = np.linalg.norm(b - a, axis=-1) / (size + (0 if slip == "zeros" else 1e-30))
+        if slip == "lengths":
+            errors = np.abs(np.linalg.norm(b, axis=-1) - size) / (size + 1e-30)
         limit = 0 if slip == "exact" else tolerance
         if (wrong := errors > limit if slip == "nan" else ~(errors <= limit)).any():
             found.append((name, int((errors if slip == "worst" else wrong).argmax())))
@@ -89,7 +95,8 @@ def first_divergence(healthy, suspect, tolerance):
     mistakes={
         partial(_search, slip): hint
         for slip, hint in {
-            "exact": "Any difference sets yours off. Healthy engines round differently: use `tolerance`.",
+            "exact": "Healthy engines round differently. Let a row pass if its relative error is within "
+            "`tolerance`.",
             "worst": "You found the worst token. We want the first that is out of tolerance.",
             "sorted": "That name is downstream of another bad one. Keep to the dict's order, and finish "
             "all the tokens of one name before you go on to the next.",
@@ -98,6 +105,7 @@ def first_divergence(healthy, suspect, tolerance):
             "whole": "You divided by the length of the whole array, so one large token hides the others. "
             "Divide each row by its own.",
             "swapped": "You divided by the length of the suspect's row. Divide by the healthy one's.",
+            "lengths": "You took the difference of the lengths. Take the length of the difference.",
             "nan": "NaN slipped through, since `nan > tolerance` is False. Ask what is not `<= tolerance`.",
             "zeros": "A row of zeros gave 0 / 0, though it is right. Add 1e-30 to the length.",
             "heads": "With three axes you got an error for each head. Reshape to (tokens, -1) first.",
@@ -194,6 +202,11 @@ class ToyEngine:
             "is wrong only early in the prompt": 0.1 * (slots == 1),
             "is wrong by 0.02% at one token": 2e-4 * (slots == 3),
             "gives NaN": np.nan,
+            "gives NaN at one token": np.where(slots == 2, np.nan, 0),
+            "is wrong only at the first token": 0.1 * (slots == 0),
+            "is wrong only at the last token": 0.1 * (slots == 7),
+            "is wrong only when it decodes the third token from the end": 0.1 * (list(slots) == [5]),
+            "is wrong only in a prefill of several tokens": 0.1 * (len(ids) > 1),
         }.get(self.habit, 0)
         if self.habit == "rounds differently, even near 0":
             exact += 2e-4  # a hundred-thousandth of the row's length
@@ -207,14 +220,17 @@ def _engine_cases() -> Iterator[tuple[ToyEngine, ToyEngine, list[int]]]:
     for habit in (
         "is right", "rounds differently", "is wrong by 0.1%", "is wrong only when decoding",
         "is wrong only early in the prompt", "gives NaN", "is wrong by 0.02% at one token",
-        "rounds differently, even near 0",
+        "rounds differently, even near 0", "gives NaN at one token", "is wrong only at the first token",
+        "is wrong only at the last token", "is wrong only when it decodes the third token from the end",
+        "is wrong only in a prefill of several tokens",
     ):  # fmt: skip
         yield ToyEngine("is right"), ToyEngine(habit), [3, 1, 4, 1, 5, 9, 2, 6]
 
 
 def _weak_test(slip: str, reference: Any, engine: Any, ids: list[int]) -> bool:
     cache = None if slip == "no cache" else engine.new_cache()
-    steps = [ids] if slip == "no decoding" else [ids[:-3], *([token] for token in ids[-3:])]
+    prefill = {"no decoding": len(ids), "no prefill": 1}.get(slip, len(ids) - 3)
+    steps = [ids[:prefill], *([token] for token in ids[prefill:])]
     right, found = reference.logits(ids), np.concatenate([engine.logits(s, cache=cache) for s in steps])
     errors = np.linalg.norm(found - right, axis=1) / np.linalg.norm(right, axis=1)
     verdicts = {
@@ -224,6 +240,7 @@ def _weak_test(slip: str, reference: Any, engine: Any, ids: list[int]) -> bool:
         "mean": errors.mean() <= 1e-4,
         "each logit": np.allclose(found, right, rtol=1e-4),
         "nan": not np.any(errors > 1e-4),
+        "max": max(errors) <= 1e-4,
     }
     return bool(verdicts.get(slip, np.all(errors <= 1e-4)))
 
@@ -246,13 +263,16 @@ def logits_agree(reference, engine, ids):
         for slip, hint in {
             "exact": "Your test fails an engine that only rounds differently. Allow an error of 1e-4.",
             "no cache": "Your test fails even a perfect engine. Give every step the same `cache`.",
-            "best guess": "Small faults get past you. Compare all the logits, and not only the best token.",
+            "best guess": "A fault gets past you. Decode all of the last three ids, and compare every logit "
+            "of every token, and not only the best.",
             "no decoding": "Your test never decodes. Feed the last three ids one at a time, with a cache.",
+            "no prefill": "Your test only decodes. Feed all but the last three ids in one call.",
             "last row": "A fault in the prefill got past you. Compare every token's row.",
-            "mean": "One bad token hid among the good ones. Hold each row to 1e-4, and not their average.",
+            "mean": "A small fault at one token got past you. Hold each row to 1e-4, and not their average.",
             "each logit": "You judge each logit alone, as `np.allclose` does, so rounding near 0 fails. "
             "Divide the length of a row's difference by the length of the reference's row.",
             "nan": "An engine that gives NaN passes your test, since `nan > 1e-4` is False.",
+            "max": "Python's `max` can pass over a NaN. Ask whether all the errors are `<= 1e-4`.",
         }.items()
     },
 )

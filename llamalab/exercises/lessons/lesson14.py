@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from llamalab import rope
+from llamalab._errors import LlamalabError
 from llamalab.backends import reference
 from llamalab.exercises.checker.exercise import Exercise, Function
 from llamalab.exercises.lessons.engine_parts import EMBED_TOKENS, REMEMBER, SPEAK, embed_tokens, remember
@@ -109,9 +110,29 @@ def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
     )
 
 
+class Misnamed(LlamalabError):
+    pass
+
+
 def _through_model(function: Function, feeding: Feeding) -> np.ndarray:
+    """A block's values need not be shown. But under a wrong name, the comparison would pass over them."""
     weights, cache, my = _toy_weights(), np.zeros((2, 2, 8, 2, 4), np.float32), _toy_parts()
-    return feeding.results(lambda ids, start: function(ids, start, weights, cache, my, _unseen))
+    shown: list[str] = []
+
+    def note(name: str, value: np.ndarray) -> np.ndarray:
+        shown.append(name)
+        return value
+
+    def watched_block(x: np.ndarray, start: int, w: dict, cache: np.ndarray, my: Any, see: Any) -> np.ndarray:
+        shown.clear()
+        out = run_block(x, start, w, cache, my, see)
+        i = [np.array_equal(w["attn_q"], block["attn_q"]) for block in weights["blocks"]].index(True)
+        if shown and shown[-1] != f"blk.{i}.out":
+            raise Misnamed(f"blk.{i}.out was shown as {shown[-1]!r}")
+        return out
+
+    my.run_block = watched_block
+    return feeding.results(lambda ids, start: function(ids, start, weights, cache, my, note))
 
 
 def _slipped_block(slip: str, x: Any, start: int, w: dict, cache: np.ndarray, my: Any, see: Any) -> Any:
@@ -126,6 +147,7 @@ def _slipped_block(slip: str, x: Any, start: int, w: dict, cache: np.ndarray, my
     parts = {
         "no start": {"turn": lambda x, _: my.turn(x, 0)},
         "no cache": {"remember": lambda _, new, at: new},
+        "one store": {"remember": lambda _, new, at: remember(cache[0], new, at)},
     }
     edits: dict[tuple[str, str], Function] = {
         ("no rope", "q_rope"): lambda _: seen["q"],
@@ -173,6 +195,7 @@ def run_block(x, start, w, cache, my, see):
             "output untransposed": "`attn_output` needs its `.T`. It is square, so NumPy could not tell you.",
             "no start": "The prefill is right, but later calls turn from 0. Give `my.turn` the `start`.",
             "no cache": "Later tokens cannot see the earlier ones. Attend to what `my.remember` returns.",
+            "one store": "The values overwrote the keys. Keys go in `cache[0]`, and values in `cache[1]`.",
             "no rope": "Nothing was turned. The queries and the keys both go through `my.turn`.",
             "raw queries": "The keys were turned, but attention got queries that were not.",
             "raw keys": "Attention got keys that were never turned. Turn them before you remember them.",
@@ -194,9 +217,9 @@ def _slipped_model(
     x = first = embed_tokens(weights["token_embd"], ids)
     for i, w in enumerate(weights["blocks"]):
         slots = cache[0 if slip == "one cache" else i]
-        x = run_block(
-            first if slip == "no chain" else x, 0 if slip == "no start" else start, w, slots, my, see
-        )
+        given, at = first if slip == "no chain" else x, 0 if slip == "no start" else start
+        out = my.run_block(given, at, w, slots, my, see if slip == "no number" else _unseen)
+        x = x + out if slip == "added" else out
     h = x if slip == "no norm" else my.norm(x, weights["output_norm"])
     logits = h @ weights["token_embd" if slip == "tied" else "output"].T
     return {"last row": logits[-1], "no output": h, "softmax": reference.softmax(logits)}.get(slip, logits)
@@ -221,6 +244,8 @@ def run_model(ids, start, weights, cache, my, see):
         for slip, hint in {
             "one cache": "The blocks overwrite each other's keys and values. Give block `i` its `cache[i]`.",
             "no chain": "Every block got the embedding. Each should get the output of the block before.",
+            "added": "A block returns the whole stream, its input included. Write `x = `, and not `x += `.",
+            "no number": "Give block `i` a `see` that puts `f'blk.{i}.'` before each name, counting from 0.",
             "no start": "The prefill is right, but each later call begins again at 0. Pass `start` on.",
             "no norm": "There is one more norm after the last block, with `weights['output_norm']`.",
             "tied": "You scored with `token_embd`. Not every model ties the two, so use `weights['output']`.",
