@@ -1,11 +1,14 @@
 """Lessons 02 and 09: their solutions against other people's code, and the claims that no cell computes."""
 
 import shutil
+import struct
 
 import gguf
 import numpy as np
+import pytest
 
 import llamalab
+from llamalab import exercises
 from llamalab.exercises.lessons.lesson02 import aligned, count_parameters, read_header
 from llamalab.exercises.lessons.lesson09 import decode_half, weight_bytes
 from tests.support import tiny_path
@@ -50,3 +53,53 @@ def test_only_subnormals_lack_the_mark_of_bf16(default_model):
 def test_token_0_ends_the_text(default_model):
     assert default_model.file.metadata["tokenizer.ggml.tokens"][0] == "<|endoftext|>"
     assert 0 in default_model.tokenizer.stop_ids
+
+
+def answer(source):
+    """The `f` that a learner's cell defines."""
+    namespace = {"np": np, "struct": struct, "by_hand": decode_half}
+    exec(source, namespace)
+    return namespace["f"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "f = lambda bits: float(np.uint16(bits).view(np.float16))",
+        "f = lambda bits: np.array([bits], 'u2').view('float16').astype(float)[0]",
+        "f = lambda bits: np.frombuffer(bits.to_bytes(2, 'little'), '<f2')[0]",
+        "f = lambda bits: [np.uint16(each).view(np.half) for each in [bits]][0]",
+        "f = lambda bits: struct.unpack('>e', bits.to_bytes(2))[0]",
+        "form = struct.Struct('>e')\nf = lambda bits: form.unpack(bits.to_bytes(2))[0]",
+        "helper = lambda bits: np.uint16(bits).view('e')\nf = lambda bits: helper(bits)",
+    ],
+)
+def test_a_library_may_not_decode_the_half(source):
+    verdict = exercises.check("decode_half", answer(source))
+    assert not verdict and "do it yourself" in verdict.message
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "f = lambda bits: np.float16(by_hand(bits))",
+        "f = lambda bits: struct.unpack('f', struct.pack('f', by_hand(bits)))[0]",
+        "f = lambda bits: np.float32(by_hand(bits)).view('u4').view('f4')",
+        "f = lambda bits: -f(bits - 0x8000) if bits >> 15 else by_hand(bits)",
+        "def f(bits):\n    'Not a view as float16 at all.'\n    return by_hand(bits)",
+    ],
+)
+def test_a_half_decoded_by_hand_may_use_a_library_for_the_rest(source):
+    assert exercises.check("decode_half", answer(source))
+
+
+def test_every_mantissa_but_0_makes_a_nan():
+    assert not exercises.check("decode_half", lambda bits: decode_half(0x7C00 if bits == 0x7C01 else bits))
+
+
+def test_vectors_are_known_by_shape_and_bytes_are_exact():
+    def by_name(shapes, bits):
+        return sum(np.prod(shape) * (4 if "norm" in name else bits / 8) for name, shape in shapes.items())
+
+    assert not exercises.check("weight_bytes", by_name)
+    assert not exercises.check("weight_bytes", lambda *given: float(np.float32(weight_bytes(*given))))

@@ -107,3 +107,24 @@ def test_bands_fixed_at_llamas_turns_are_named():
 
 def test_the_recovered_length_is_shown_as_the_lesson_gives_it():
     assert "(8.0, 100.0)" in str(exercises.check("recover_scaling", lambda divisors, _: (8, 8192)))
+
+
+def test_reordered_rows_keep_their_fractions():
+    assert not exercises.check("half_to_adjacent", lambda *given: half_to_adjacent(*given).astype(int))
+
+
+def test_a_pair_on_the_edge_of_a_band_belongs_to_one():
+    def answer(frequencies, factor, low, high, original):
+        turns = original * frequencies / (2 * np.pi)
+        kept = (turns > high) + ((low < turns) & (turns < high)) * (turns - low) / (high - low)
+        return frequencies * (kept + (1 - kept) / factor)
+
+    assert not exercises.check("llama3_bands", answer)
+
+
+def test_the_blended_pair_must_be_looked_for():
+    def answer(divisors, frequencies):
+        pairs = [len(divisors) // 2, -1]
+        return recover_scaling(divisors[pairs], frequencies[pairs])
+
+    assert not exercises.check("recover_scaling", answer)

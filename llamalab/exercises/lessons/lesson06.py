@@ -40,6 +40,7 @@ def _head_cases() -> Iterator[tuple[np.ndarray, ...]]:
         yield tuple(_normal(6, *[(tokens, size)] * 3))
     q, k, v = _normal(6, *[(4, 16)] * 3)
     yield 30 * q, 30 * k, v  # scores that overflow exp
+    yield np.full((2, 1), -30, np.float32), np.full((2, 1), 30, np.float32), v[:2, :1]  # all scores -900
 
 
 def _slipped_head(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
@@ -55,7 +56,7 @@ def _slipped_head(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.
     if slip == "times infinity":
         return softmax(scores + (ahead > 0) * -np.inf) @ v
     hidden = {"no mask": ahead > tokens, "past": ahead < 0, "itself": ahead >= 0}.get(slip, ahead > 0)
-    scores = np.where(hidden, np.float32(0 if slip == "zero" else -np.inf), scores)
+    scores = np.where(hidden, np.float32({"zero": 0, "finite": -100}.get(slip, -np.inf)), scores)
     if slip == "overflow":
         return np.exp(scores) / np.exp(scores).sum(axis=-1, keepdims=True) @ v
     shares = softmax(scores.T).T if slip == "columns" else softmax(scores)
@@ -82,6 +83,7 @@ def causal_attention(q, k, v):
             "past": "You hid the past. Row i is a query, and may see the columns up to i.",
             "itself": "You hid the diagonal too, so the first token sees nothing. A token may read itself.",
             "zero": "A score of 0 still gets a share, since exp(0) is 1. Hide the future with `-np.inf`.",
+            "finite": "A real score can be lower than your mask, and then the future wins. Use `-np.inf`.",
             "times infinity": "All is `nan`. If you multiplied by `-np.inf`, 0 × ∞ did it: use `np.where`.",
             "mask last": "You hid the future after the softmax, so the rows no longer sum to 1. Do it first.",
             "unscaled": "Divide the scores by the square root of the head size.",
@@ -172,6 +174,7 @@ def _score_cases() -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
     for heads, kv_heads, tokens, seen in [(4, 2, 1, 2), (9, 3, 3, 3), (6, 2, 2, 5), (2, 2, 1, 4)]:
         q, keys = _normal(6, (tokens, heads, 4), (seen, kv_heads, 4))
         yield q, keys, 0.3
+    yield np.ones((2, 1, 1), np.float32), np.array([[[0]], [[4]]], np.float32), 0.5  # a true score of 0
 
 
 def _slipped_scores(slip: str, q: np.ndarray, keys: np.ndarray, scale: float) -> np.ndarray:
@@ -182,6 +185,8 @@ def _slipped_scores(slip: str, q: np.ndarray, keys: np.ndarray, scale: float) ->
         slip, seen - tokens
     )
     future = np.arange(seen) > first + np.arange(tokens)[:, None]
+    if slip == "every zero":
+        future = future | (scores == 0)
     scores = np.where(future, {"zero": 0, "finite": -1e9}.get(slip, -np.inf), scores)
     return softmax(scores) if slip == "softmax" else scores
 
@@ -211,6 +216,7 @@ def attention_scores(q, keys, scale):
             "no mask": "Your queries can see later keys. Set those scores to `-np.inf`.",
             "itself": "You hid each query's own key. A token may read itself.",
             "zero": "A score of 0 still gets a share, since exp(0) is 1. Hide later keys with `-np.inf`.",
+            "every zero": "You hid every score of 0, but a real score can be 0. Mask by place, not by value.",
             "finite": "Some engines do mask with a large negative number. Ours uses `-np.inf` itself.",
             "unscaled": "Multiply the scores by `scale`.",
             "divided": "You divided by `scale`. It is already 1 / √head_size, so multiply.",

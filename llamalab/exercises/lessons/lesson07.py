@@ -175,6 +175,7 @@ def half_to_adjacent(weight: np.ndarray, heads: int) -> np.ndarray:
 def _weight_cases() -> Iterator[tuple[np.ndarray, int]]:
     for heads, size, dim in [(1, 6, 1), (2, 6, 1), (3, 8, 24), (2, 16, 5)]:
         yield np.arange(heads * size * dim).reshape(-1, dim), heads
+    yield np.arange(8).reshape(4, 2) / 8, 1  # real weights are not whole numbers
 
 
 HALF_TO_ADJACENT = Exercise(

@@ -21,6 +21,7 @@ def _band_cases() -> Iterator[tuple[np.ndarray, float, float, float, int]]:
     yield 2 * np.pi / np.array([10, 50, 200]), 8, 1, 4, 100
     yield rope.frequencies(64, 500_000), 32, 1, 4, 8192
     yield rope.frequencies(128, 10_000), 4, 2, 16, 4096
+    yield 2 * np.pi / np.array([32, 128]), 8, 1, 4, 128  # exactly `high` turns, and exactly `low`
 
 
 def _banded(
@@ -96,7 +97,12 @@ def recover_scaling(divisors: np.ndarray, frequencies: np.ndarray) -> tuple[floa
 
 def _tensor_cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
     yield np.array([1, 2.4, 8]), 2 * np.pi / np.array([10, 50, 200])
-    for size, theta, factor, original in [(128, 5e5, 8, 8192), (64, 5e5, 32, 8192), (96, 1e4, 6, 2048)]:
+    for size, theta, factor, original in [
+        (128, 5e5, 8, 8192),
+        (64, 5e5, 32, 8192),
+        (96, 1e4, 6, 2048),
+        (64, 1e4, 4, 16384),  # blended far from the middle of the head
+    ]:
         divisors = rope.Llama3(factor, 1, 4, original).divisors(size, theta)
         yield divisors.astype(np.float32), rope.frequencies(size, theta)
 
@@ -139,6 +145,9 @@ def recover_scaling(divisors, frequencies):
         ),
         lambda d, f: (d.max(), recover_scaling(d, f)[1] / (2 * np.pi)): (
             "The length is 2π times too small. A wavelength is 2π / frequency."
+        ),
+        lambda d, f: (d.max(), recover_scaling(d, f)[1] - 1): (
+            "The length is one too small. `int` cuts 99.999 down to 99: use `round`."
         ),
         _from_middle(lambda d, factor, wavelength: wavelength * (1 + 3 * (factor - d) / (factor - 1))): (
             "You undid a blend of divisors. The frequencies were blended: start from `1 / divisor`."

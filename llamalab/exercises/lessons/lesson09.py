@@ -1,8 +1,13 @@
 """Lesson 09, F16 versus F32: decoding a half, and the memory that weights take."""
 
 import math
-from collections.abc import Iterator
+import struct
+from collections.abc import Callable, Iterator
 from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
 
 from llamalab.exercises.checker.exercise import Exercise
 
@@ -19,6 +24,11 @@ def decode_half(bits: int) -> float:
     return sign * 2.0 ** (exponent - 15) * (1 + mantissa / 1024)
 
 
+def _half_cases() -> Iterator[tuple[int]]:
+    finite = 0x3E00, 0x3C00, 0xC500, 0x2E66, 0x7BFF, 0x0400, 0, 1, 0x83FF
+    yield from ((bits,) for bits in (*finite, 0x7C00, 0xFC00, 0x7E00, 0x7C01, 0xFFFF))
+
+
 def _half(
     bits: int, *, bias: int = 15, one: int = 1, steps: int = 1024, lowest: int | None = -14, top: int = 31
 ) -> float:
@@ -29,6 +39,28 @@ def _half(
     if exponent == 0 and lowest is not None:
         return sign * 2.0**lowest * mantissa / steps
     return sign * 2.0 ** (exponent - bias) * (one + mantissa / steps)
+
+
+def _words(thing: Any, scope: dict[str, Any], seen: set[str]) -> Iterator[str]:
+    """The names and strings in a function, and in the helpers and constants that it takes from `scope`."""
+    if isinstance(thing, FunctionType) and thing.__globals__ is scope:
+        yield from _words(thing.__code__, scope, seen)
+    elif isinstance(thing, CodeType):
+        names = set(thing.co_names) - seen
+        seen |= names
+        yield from names
+        for part in (*thing.co_consts, *map(scope.get, names)):
+            yield from _words(part, scope, seen)
+    elif isinstance(thing, str | np.dtype | struct.Struct):
+        yield thing.format if isinstance(thing, struct.Struct) else str(thing)
+
+
+def _by_hand(function: Callable[[int], Any], bits: int) -> Any:
+    """The answer, unless it has a library read the bytes as a half. It may still build an F32's bits."""
+    value, words = function(bits), set(_words(function, getattr(function, "__globals__", {}), set()))
+    reads_bytes = words & {"view", "frombuffer", "unpack", "unpack_from"}
+    as_half = {word.lstrip("<>=!@") for word in words} & {"float16", "half", "f2", "e"}
+    return "a library's answer" if reads_bytes and as_half else value
 
 
 DECODE_HALF = Exercise(
@@ -43,11 +75,13 @@ def decode_half(bits):
         "Most values are `(-1) ** sign * 2.0 ** (exponent - 15) * (1 + mantissa / 1024)`.",
         "Treat exponents 0 and 31 first, as the table says. You will need `math.inf` and `math.nan`.",
     ],
-    cases=lambda: [
-        (bits,)
-        for bits in (0x3E00, 0x3C00, 0xC500, 0x2E66, 0x7BFF, 0x0400, 0, 1, 0x83FF, 0x7C00, 0xFC00, 0x7E00)
-    ],
+    cases=_half_cases,
+    observe=_by_hand,
     mistakes={
+        lambda bits: struct.unpack("<e", struct.pack("<H", bits))[0]: (
+            "In a real program, do just that. But here NumPy or `struct` did the decoding, and the exercise "
+            "is to do it yourself: cut out the three fields with `>>` and `&`, and follow the table."
+        ),
         partial(_half, one=0): "The leading 1 is not stored, so you must add it: `1 + mantissa / 1024`.",
         partial(_half, bias=0): "The exponent is stored with 15 added. Subtract that bias.",
         partial(_half, bias=127): "127 is the bias of F32. That of F16 is 15.",
@@ -84,6 +118,7 @@ def _byte_cases() -> Iterator[tuple[Shapes, int]]:
     small: Shapes = {"blk.0.attn_k.weight": (3, 4), "output_norm.weight": (4,)}
     tied: Shapes = {"token_embd.weight": (100, 8), "blk.0.ffn_up.weight": (16, 8), "output_norm.weight": (8,)}
     yield from ((small, 16), (small, 32), (tied, 16), (tied | {"output.weight": (100, 8)}, 8), (tied, 4))
+    yield {"token_embd.weight": (128_256, 2048), "blk.0.attn_q.bias": (7,)}, 16  # not every vector is a norm
 
 
 def _values(shapes: Shapes, dimensions: int) -> int:
