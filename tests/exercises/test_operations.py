@@ -92,3 +92,12 @@ def test_slips_in_the_mask_are_named():
 
     assert "0 × ∞" in str(exercises.check("causal_attention", attend))
     assert "not always hold one token" in str(exercises.check("attention_scores", scores))
+
+
+def test_the_lens_shows_strugg_because_its_row_is_the_longest(default_model):
+    table, encode = default_model.weights.token_embd.to_float32(), default_model.tokenizer.encode
+    ids, lengths = encode("The Eiffel Tower is located in the city of"), np.linalg.norm(table, axis=1)
+    assert [lengths.argmax()] == encode(" strugg") and lengths.max() > 2 * np.median(lengths)
+    lens = table[ids] * default_model.weights.output_norm @ table.T
+    assert np.sum(lens.argmax(axis=1) == lengths.argmax()) == 3
+    assert (lens / lengths).argmax(axis=1).tolist() == ids
