@@ -17,6 +17,20 @@ def fits(figure):
     )
 
 
+def crowded_labels(figure):
+    """The pairs of texts in the drawing that overlap."""
+    return figure.locator(".stage").evaluate(
+        """stage => {
+            const texts = [...stage.querySelectorAll("text")];
+            const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+                && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 2;
+            return texts.flatMap((a, index) => texts.slice(0, index)
+                .filter((b) => meet(a.getBoundingClientRect(), b.getBoundingClientRect()))
+                .map((b) => [a.textContent, b.textContent]));
+        }"""
+    )
+
+
 def try_dials(figure):
     fits(figure)
     sliders = [figure.get_by_label(name) for name in ("position", "distance")]

@@ -12,6 +12,7 @@ from llamalab.exercises.lessons.lesson15 import evict
 from llamalab.exercises.lessons.lesson16 import online_softmax
 from tests.browser import drag, point_at
 from tests.support import refused, tiny, tiny_path
+from tests.widgets.figures import crowded_labels
 
 IDS = list(range(5, 25))
 FIVE = [(1, 2), (1, 7), (1, 3), (1, 4), (1, 3)]
@@ -129,6 +130,8 @@ def use_the_timeline(figure):
     expect(figure.locator(".caption")).to_contain_text("14 passes")
     point_at(figure.locator(".prefill").last)
     expect(figure.locator(".readout")).to_contain_text("first token at 12 s, last at 14 s")
+    point_at(figure.locator("circle").first)
+    expect(figure.locator(".readout")).to_contain_text("max_seqs 1 continuous: 1 tokens/s, 1,000 ms a token")
 
 
 def use_the_table(figure):
@@ -153,6 +156,13 @@ def test_saved_for_the_book_on_a_phone(call, saved):
     page = saved(eval(f"widgets.{call}", {"widgets": widgets, "model": tiny()}), width=360, dark=True)
     FIGURES[call](page.locator(".llamalab-saved"))
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+@pytest.mark.parametrize("width", [360, 800])
+@pytest.mark.parametrize("call", FIGURES, ids=lambda call: call.partition("(")[0])
+def test_no_label_lies_on_another(call, width, saved):
+    page = saved(eval(f"widgets.{call}", {"widgets": widgets, "model": tiny()}), width=width)
+    assert crowded_labels(page) == []
 
 
 def test_a_prompts_text_stays_text(saved):

@@ -1,8 +1,12 @@
-// A row for each request, and under them every setting's throughput against its latency.
+// A row for each request, and under them every setting's throughput and latency.
 import { axes, legend, linear } from "./axes.js";
 import { number } from "./dom.js";
 
-const COLOURS = { continuous: "var(--green)", static: "var(--purple)" };
+const PLOT = 190; // the height of each lower plot, with its labels
+const POLICIES = [
+  { label: "continuous", colour: "var(--green)", width: 2, radius: 4.5 },
+  { label: "static", colour: "var(--purple)", dash: "5 3", radius: 2.5 }, // the first shows through where they agree
+];
 
 function timeline(figure) {
   const { requests, began, tokens_at: tokensAt, span } = figure.data;
@@ -25,27 +29,30 @@ function timeline(figure) {
   return bottom + 44;
 }
 
-export function draw(figure) {
-  const { points, chosen } = figure.data;
-  const top = legend(figure, timeline(figure), Object.entries(COLOURS).map(([label, colour]) => ({ label, colour, width: 2 }))) + 22;
-  const most = (name) => 1.12 * Math.max(...points.map((point) => point[name]));
-  const x = linear([0, 1000 * most("latency")], [40, figure.width - 12]), y = linear([0, most("throughput")], [top + 130, top]);
-  axes(figure, x, y, { xLabel: "latency: mean ms between a reply's tokens", yLabel: "throughput (tokens/s), for each max_seqs" });
-  const place = ({ latency, throughput }) => [x(1000 * latency), y(throughput)];
-  for (const [policy, stroke] of Object.entries(COLOURS)) figure.path(points.filter((point) => point.policy === policy).map(place), { stroke });
-  for (const point of points) {
-    const { policy, seats, latency, throughput } = point, [cx, cy] = place(point);
-    const current = policy === chosen[0] && seats === chosen[1];
-    figure.svg("circle", { cx, cy, r: current ? 6 : 3.5, fill: COLOURS[policy], stroke: current && "currentColor", "stroke-width": 2 });
-    figure.text(cx, cy + (policy === "static" ? 13 : -13), seats, { "text-anchor": "middle", class: "small", fill: COLOURS[policy] });
-    figure.spot({
-      x: cx - 8, y: cy - 8, width: 16, height: 16,
-      text: `${policy}, max_seqs ${seats}\n${number(throughput)} tokens/s, ${number(1000 * latency)} ms a token`,
-      pick() {
-        figure.set("batching", policy);
-        figure.set("max_seqs", seats);
-      },
-    });
+function curves(figure, left, top, width, yLabel, value) {
+  const { points, chosen } = figure.data, sizes = [...new Set(points.map((point) => point.seats))];
+  const x = linear([-0.5, sizes.length - 0.5], [left + 40, left + width - 12]);
+  const y = linear([0, 1.12 * Math.max(...points.map(value))], [top + PLOT - 38, top + 22]);
+  axes(figure, x, y, { xLabel: "max_seqs", yLabel, xTicks: [...sizes.keys()], xFormat: (index) => sizes[index] });
+  const place = (point) => [x(sizes.indexOf(point.seats)), y(value(point))];
+  for (const { label, colour, dash, radius } of POLICIES) {
+    const places = points.filter((point) => point.policy === label).map(place);
+    figure.path(places, { stroke: colour, "stroke-dasharray": dash });
+    for (const [cx, cy] of places) figure.svg("circle", { cx, cy, r: radius, fill: colour });
   }
-  figure.height = y.from + 38;
+  const [cx, cy] = place(points.find(({ policy, seats }) => policy === chosen[0] && seats === chosen[1]));
+  figure.svg("circle", { cx, cy, r: 7, fill: "none", stroke: "currentColor", "stroke-width": 1.5 });
+
+  const about = ({ policy, throughput, latency }) => `${policy}: ${number(throughput)} tokens/s, ${number(1000 * latency)} ms a token`;
+  const text = (_, index) => [`max_seqs ${sizes[index]}`, ...points.filter((point) => point.seats === sizes[index]).map(about)].join("\n");
+  const pick = (_, index) => figure.set("max_seqs", sizes[index]);
+  figure.spot({ x: x.from, y: y.to, width: x.to - x.from, height: y.from - y.to, columns: sizes.length, text, pick });
+}
+
+export function draw(figure) {
+  const top = legend(figure, timeline(figure), POLICIES), wide = figure.width > 560;
+  const [width, left, second] = wide ? [figure.width / 2, figure.width / 2, top] : [figure.width, 0, top + PLOT];
+  curves(figure, 0, top, width, "throughput (tokens/s)", (point) => point.throughput);
+  curves(figure, left, second, width, "latency (mean ms between tokens)", (point) => 1000 * point.latency);
+  figure.height = second + PLOT;
 }
