@@ -9,11 +9,12 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from llamalab._display import printable
 from llamalab.measure.divergence import TOLERANCE, Activations, Comparison, compare_traces
-from llamalab.plots.style import INK, scaled, subplots
+from llamalab.plots.style import INK, PAPER, scaled, subplots
 
 LEAST, MOST = 1e-8, 1.0  # the ends of the colour scale
 
@@ -73,7 +74,8 @@ class DistanceMaps:
         self.images = [
             ax.imshow(worst, norm=norm, aspect="auto", interpolation="nearest") for ax in self.axes
         ]
-        ring: dict[str, Any] = dict(ms=scaled(11), mfc="none", mec="#0072B2", mew=2, clip_on=False, zorder=5)
+        ring: dict[str, Any] = dict(ms=scaled(14), mfc="none", mec="#0072B2", mew=2, clip_on=False, zorder=5)
+        ring["path_effects"] = [withStroke(linewidth=4.5, foreground=PAPER)]  # blue alone is lost on dark red
         self.rings = [ax.plot([0], [0], "o", **ring)[0] for ax in self.axes]
         for ax, marker in zip(self.axes, self.rings, strict=True):
             marker.set_in_layout(False)

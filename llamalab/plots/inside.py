@@ -63,7 +63,7 @@ def best_guesses(model: Model, prompt: Prompt, *, last: int = 10, ax: Axes | Non
     for (row, column), token in np.ndenumerate(best):
         ax.text(
             column, row, _label(model.tokenizer, token, 11), ha="center", va="center", fontsize=scaled(7.5),
-            color=PAPER if probability[row, column] > 0.6 else INK, fontfamily=FONT, parse_math=False,
+            color=PAPER if probability[row, column] > 0.68 else INK, fontfamily=FONT, parse_math=False,
             fontweight="bold" if token == best[-1, column] else "normal", in_layout=False,
         )  # fmt: skip
     labels = [_label(model.tokenizer, token, 10) for token in ids[-tokens:]]

@@ -27,15 +27,15 @@ def _opens(sketch: Sketch, whole: Box, parts: Sequence[Box]) -> None:
 
 @drawing("gguf-file", width=64, height=15.5)
 def gguf_file(sketch: Sketch) -> None:
-    """The five sections, not to scale, and one entry of each list."""
+    """The five sections, not to scale, and one entry of each list. The colours are the file map's."""
     sections = [
-        (9, "Header", "the two counts", "purple"), (13, "Metadata", "settings, vocabulary", "green"),
-        (13, "Tensor table", "what is where", "orange"), (7, "Padding", "zeros", "grey"),
+        (9, "Header", "the two counts", "red"), (13, "Metadata", "settings, vocabulary", "purple"),
+        (13, "Tensor table", "what is where", "sky"), (7, "Padding", "zeros", "grey"),
         (22, "Tensor data", "the weights, tensor after tensor", "blue"),
     ]  # fmt: skip
     _, metadata, table, _, data = _fields(sketch, 0, 3, sections)
-    key = _fields(sketch, 0, 10, [(6, "", "", "green")] * 3, 2.4)
-    entry = _fields(sketch, 22, 10, [(6.5, "", "", "orange")] * 4, 2.4)
+    key = _fields(sketch, 0, 10, [(6, "", "", "purple")] * 3, 2.4)
+    entry = _fields(sketch, 22, 10, [(6.5, "", "", "sky")] * 4, 2.4)
     for box, name in zip(
         key + entry, ["key", "type", "value", "name", "shape", "type", "offset"], strict=True
     ):
@@ -44,9 +44,9 @@ def gguf_file(sketch: Sketch) -> None:
         _opens(sketch, whole, parts)
         sketch.note((parts[0].x + parts[-1].right[0]) / 2, 13.5, words)
     target = data.at(0.65, 1)
-    sketch.arrow(entry[-1].right, (target[0], entry[-1].right[1]), target, color="red")
-    sketch.arrow((data.x, 2), (target[0], 2), label="offset", color="red")
-    sketch.line((data.x, 1.4), (data.x, 3), color="red")
+    sketch.arrow(entry[-1].right, (target[0], entry[-1].right[1]), target)
+    sketch.arrow((data.x, 2), (target[0], 2), label="offset")
+    sketch.line((data.x, 1.4), (data.x, 3))
 
 
 @drawing("float-formats", width=64, height=14)

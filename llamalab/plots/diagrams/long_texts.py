@@ -87,8 +87,9 @@ def flash_tiles(sketch: Sketch) -> None:
             tile = sketch.cells(x, y, (4, 4), cell=1.2, strength=0.55)
         else:
             word = "never\nmade" if column > row else "next" if (row, column) == (2, 2) else "done,\ngone"
+            color = "blue" if word == "next" else "grey"
             sketch.box(
-                x + 0.15, y + 0.15, 4.5, 4.5, note=word, color="grey", strength=0.2 * (column <= row), ls=":"
+                x + 0.15, y + 0.15, 4.5, 4.5, note=word, color=color, strength=0.2 * (column <= row), ls=":"
             )
     sketch.arrow(tile.bottom, (tile.bottom[0], 19.2), (48, 19.2), (48, 18.2), color="blue")
     sketch.note(39.6, 20.2, "Each tile is folded in, and thrown away.")
@@ -105,7 +106,7 @@ def split_keys(sketch: Sketch) -> None:
     """One query's cache, cut in three for three cores."""
     merged = sketch.box(19, 11.8, 18, 3.4, "merge", "and then mix ÷ total", color="green")
     sketch.note(28, 0.4, "the keys and values that one query reads")
-    for index, color in enumerate(["blue", "sky", "purple"]):
+    for index, color in enumerate(["blue", "orange", "purple"]):
         keys = sketch.cells(1 + 18 * index, 1.5, (1, 10), cell=1.8, color=color, strength=0.45)
         part = sketch.box(keys.x + 2.5, 5.4, 13, 3.4, f"core {index}", "best, total, mix", color=color)
         sketch.arrow(keys.bottom, part.top)

@@ -19,7 +19,7 @@ export function draw(figure) {
   let y = 20;
   const across = Math.floor((figure.width - 96) / ENTRY);
   tables.forEach((table, request) => {
-    figure.text(0, y + 10, `${NAMES[request]}: ${lengths[request] ? `${lengths[request]} tokens` : "ended"}`, { fill: COLOURS[request], "font-weight": "bold" });
+    figure.text(0, y + 10, `${NAMES[request]}: ${lengths[request] ? `${lengths[request]} tokens` : "ended"}`, { "font-weight": "bold" });
     table.slice(0, inTable[request]).forEach((block, index) => {
       const box = { x: 96 + (index % across) * ENTRY, y: y + Math.floor(index / across) * 22, width: ENTRY - 2, height: 20 };
       figure.rect(box.x, box.y, box.width, box.height, { class: "entry", fill: colour(block), "fill-opacity": 0.25, stroke: colour(block) });
@@ -33,7 +33,7 @@ export function draw(figure) {
   const slot = Math.min(7, (figure.width - 8) / size), pitch = size * slot + 8, columns = Math.floor((figure.width + 6) / pitch);
   filled.forEach((count, block) => {
     const box = { x: 1 + (block % columns) * pitch, y: y + 38 + Math.floor(block / columns) * 34, width: size * slot, height: 16 };
-    figure.text(box.x, box.y - 7, block, { class: "small" });
+    figure.text(box.x, box.y - 7, `${block} ${NAMES[owners[block]] ?? ""}`, { class: "small" });
     figure.rect(box.x, box.y, box.width, box.height, { class: "block", fill: count ? "none" : "var(--faint)", stroke: count ? colour(block) : "none" });
     if (count) figure.line(box.x + 0.5, box.y + 8, box.x + count * slot, box.y + 8, { stroke: colour(block), "stroke-width": 13, "stroke-dasharray": `${slot - 1} 1` });
     figure.spot({ ...box, text: about(block) });

@@ -3,6 +3,7 @@ import { axes, linear, log } from "./axes.js";
 import { number, short } from "./dom.js";
 
 const DESIGN_COLOURS = ["red", "blue", "purple", "orange", "green", "grey"].map((name) => `var(--${name})`);
+const DASHES = { windows: "7 5", hybrid: "2 3" }; // these run along other curves
 const inBytes = (size) => short(size).replace(/[a-z]?$/i, " $&B");
 
 export function draw(figure) {
@@ -18,7 +19,7 @@ export function draw(figure) {
   figure.text(0, bottom + 52, `At ${number(lengths[chosen])} tokens`, { "font-weight": "bold" });
   sizes.forEach((curve, design) => {
     const [colour, level] = [DESIGN_COLOURS[design], bottom + 72 + 19 * design];
-    figure.path(curve.map((size, i) => [x(lengths[i]), y(size)]), { stroke: colour });
+    figure.path(curve.map((size, i) => [x(lengths[i]), y(size)]), { stroke: colour, "stroke-dasharray": DASHES[names[design]] });
     figure.svg("circle", { cx: x(lengths[chosen]), cy: y(curve[chosen]), r: 3.5, fill: colour });
     figure.text(0, level, names[design]);
     figure.line(left, level, left + 10, level, { stroke: colour, "stroke-width": 13 });

@@ -11,7 +11,7 @@ export function draw(figure) {
 
   figure.text(map.x + side / 2, 8, "key", { "text-anchor": "middle" });
   figure.text(0, 0, "query", { "text-anchor": "middle", transform: `translate(8 ${map.y + side / 2}) rotate(-90)` });
-  figure.cells(map, (query, key) => (key <= query && hidden(query, key) ? 0.25 : NaN), "grey");
+  figure.cells(map, (query, key) => (key <= query && hidden(query, key) ? 0.2 : NaN), "grey");
   figure.cells(map, (query, key) => Math.sqrt(shares[query][key]));
   figure.rect(map.x, map.y + position * cell, side, cell, { fill: "none", stroke: "var(--red)", "stroke-width": 1.5 });
   figure.spot({
@@ -22,7 +22,7 @@ export function draw(figure) {
       return `query ${query} ${tokens[query]}\nkey ${key} ${tokens[key]}\n${fate}`;
     },
   });
-  const entries = [{ label: "share", colour: "var(--blue)" }, { label: "forgotten", colour: "var(--grey)" }];
+  const entries = [{ label: "share", colour: "var(--blue)" }, { label: "forgotten", colour: "var(--faint)" }];
   const below = legend(figure, map.y + side + 4, [...entries, { label: "sink", colour: "var(--orange)" }]);
 
   const [left, top] = wide ? [map.x + side + 20, 0] : [0, below + 4];

@@ -40,7 +40,7 @@ export function draw(figure) {
   axes(figure, x, upper, { yLabel: `query ${query}: its scores, and the best so far` });
   axes(figure, x, lower, { xLabel: "key", yLabel: "its total: the sum of exp(score − best)" });
   for (let key = 0; key < end(now); key++) {
-    const fill = key < now.column ? "var(--faint)" : "var(--blue)";
+    const fill = key < now.column ? "var(--grey)" : "var(--blue)";
     if (Number.isFinite(scores[query][key])) figure.svg("circle", { cx: x(key), cy: upper(scores[query][key]), r: 3, fill });
   }
   figure.path(stairs("best", upper), { stroke: "var(--orange)" });
