@@ -93,6 +93,11 @@ def test_a_half_decoded_by_hand_may_use_a_library_for_the_rest(source):
     assert exercises.check("decode_half", answer(source))
 
 
+def test_zero_may_lose_its_sign_as_the_lesson_says():
+    # Whole numbers have no -0, so `(-1) ** sign * mantissa / 2**24` follows the table and gives 0.0.
+    assert exercises.check("decode_half", lambda bits: decode_half(bits) or 0.0)
+
+
 def test_every_mantissa_but_0_makes_a_nan():
     assert not exercises.check("decode_half", lambda bits: decode_half(0x7C00 if bits == 0x7C01 else bits))
 

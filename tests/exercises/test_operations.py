@@ -8,6 +8,7 @@ import pytest
 import llamalab
 from llamalab import exercises, measure
 from llamalab.backends.operations import REPLACEABLE
+from llamalab.backends.reference import softmax
 from llamalab.exercises.checker.catalog import declared, find
 from llamalab.exercises.lessons.lesson06 import cache_bytes, causal_attention
 from llamalab.exercises.lessons.lesson07 import rotate
@@ -92,6 +93,38 @@ def test_slips_in_the_mask_are_named():
 
     assert "0 × ∞" in str(exercises.check("causal_attention", attend))
     assert "not always hold one token" in str(exercises.check("attention_scores", scores))
+
+
+def head_with(shares, dtype):
+    """A head whose weights are `shares(scores, past)`, with the scores in `dtype`."""
+    return lambda q, k, v: shares((q @ k.T).astype(dtype) / q.shape[1] ** 0.5, np.tri(len(q), dtype=bool)) @ v
+
+
+def rescaled(odds):
+    return odds / odds.sum(axis=-1, keepdims=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("mask", [-100, -1e4, -1e9, -1e30])
+def test_a_mask_that_is_merely_large_is_named(mask, dtype):
+    for shares in (
+        lambda s, past: softmax(np.where(past, s, mask)),
+        lambda s, past: softmax(s + mask * ~past),
+    ):
+        assert "lower than your mask" in exercises.check("causal_attention", head_with(shares, dtype)).message
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("shares", "cause"),
+    [
+        (lambda s, past: rescaled(softmax(s) * past), "nothing is left to rescale"),
+        (lambda s, past: rescaled(np.exp(s) * past), "largest score first"),
+        (lambda s, past: softmax(np.where(s * past == 0, -np.inf, s)), "not by value"),
+    ],
+)
+def test_each_way_to_a_nan_is_told_its_own_cause(shares, cause, dtype):
+    assert cause in exercises.check("causal_attention", head_with(shares, dtype)).message
 
 
 def test_the_lens_shows_strugg_because_its_row_is_the_longest(default_model):

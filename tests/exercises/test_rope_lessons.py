@@ -128,3 +128,21 @@ def test_the_blended_pair_must_be_looked_for():
         return recover_scaling(divisors[pairs], frequencies[pairs])
 
     assert not exercises.check("recover_scaling", answer)
+
+
+@pytest.mark.parametrize("whole", [int, round])
+def test_settings_need_not_be_whole(whole):
+    def bands(frequencies, factor, *rest):
+        return llama3_bands(frequencies, whole(factor), *rest)
+
+    def recover(*given):
+        return tuple(map(whole, recover_scaling(*given)))
+
+    assert "rounded the factor" in exercises.check("llama3_bands", bands).message
+    assert "rounded the factor" in exercises.check("recover_scaling", recover).message
+    assert not exercises.check("rope_tables", lambda n, size, theta: rope_tables(n, size, whole(theta)))
+
+
+def test_half_turns_are_not_taken_for_a_missing_blend():
+    verdict = exercises.check("llama3_bands", lambda f, *rest: llama3_bands(2 * f, *rest) / 2)
+    assert "half turns" in verdict.message

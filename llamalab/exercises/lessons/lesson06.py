@@ -17,6 +17,7 @@ TAKING_TURNS = (
     "Head `h` reads KV head `h // (heads // kv_heads)`."
 )
 UNSHARED = "There are fewer KV heads than heads. Head `h` reads KV head `h // (heads // kv_heads)`."
+EVERY_ZERO = "You hid every score of 0, but a real score can be 0. Mask by place, not by value."
 WRONG_GROUP = "You divided by the number of KV heads. Divide by the size of a group, `heads // kv_heads`."
 
 
@@ -38,6 +39,8 @@ def _head_cases() -> Iterator[tuple[np.ndarray, ...]]:
     yield np.zeros((3, 1), np.float32), np.zeros((3, 1), np.float32), np.array([[2], [4], [9]], np.float32)
     for tokens, size in [(2, 4), (5, 8)]:
         yield tuple(_normal(6, *[(tokens, size)] * 3))
+    # Scores below any mask that is merely large, with the future's the highest.
+    yield tuple(np.array(pair, np.float32)[:, None] for pair in ([-1e18, -1e18], [2e18, 1e18], [2, 4]))
     q, k, v = _normal(6, *[(4, 16)] * 3)
     yield 30 * q, 30 * k, v  # scores that overflow exp
     yield np.full((2, 1), -30, np.float32), np.full((2, 1), 30, np.float32), v[:2, :1]  # all scores -900
@@ -53,6 +56,11 @@ def _slipped_head(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.
         return softmax(np.where(ahead > 0, -np.inf, q @ k.T)) @ v / size**0.5
     if slip == "mask last":
         return softmax(scores) * (ahead <= 0) @ v
+    if slip == "rescaled":
+        shares = softmax(scores) * (ahead <= 0)
+        return shares / shares.sum(axis=-1, keepdims=True) @ v
+    if slip == "every zero":
+        return softmax(np.where(np.tril(scores) == 0, -np.inf, scores)) @ v
     if slip == "times infinity":
         return softmax(scores + (ahead > 0) * -np.inf) @ v
     hidden = {"no mask": ahead > tokens, "past": ahead < 0, "itself": ahead >= 0}.get(slip, ahead > 0)
@@ -79,12 +87,16 @@ def causal_attention(q, k, v):
     mistakes={
         partial(_slipped_head, slip): hint
         for slip, hint in {
+            # These three come first, since on extreme scores other slips give the same results as they do.
+            "finite": "A score can be lower than your mask, and then the future wins. Use `-np.inf`.",
+            "overflow": "`exp` gave 0 or infinity. Subtract each row's largest score first, as in lesson 01.",
+            "rescaled": "If the future takes all of the softmax, nothing is left to rescale. Mask first.",
             "no mask": "Your tokens can see the future. Set those scores to `-np.inf` before the softmax.",
             "past": "You hid the past. Row i is a query, and may see the columns up to i.",
             "itself": "You hid the diagonal too, so the first token sees nothing. A token may read itself.",
             "zero": "A score of 0 still gets a share, since exp(0) is 1. Hide the future with `-np.inf`.",
-            "finite": "A real score can be lower than your mask, and then the future wins. Use `-np.inf`.",
             "times infinity": "All is `nan`. If you multiplied by `-np.inf`, 0 × ∞ did it: use `np.where`.",
+            "every zero": EVERY_ZERO,
             "mask last": "You hid the future after the softmax, so the rows no longer sum to 1. Do it first.",
             "unscaled": "Divide the scores by the square root of the head size.",
             "no root": "You divided by the head size. Divide by its square root.",
@@ -93,7 +105,6 @@ def causal_attention(q, k, v):
             "scaled last": "You divided after the softmax, when it is too late. Divide the scores.",
             "swapped": "Your rows are keys and your columns queries. The scores are `q @ k.T`.",
             "columns": "Your columns sum to 1. Each query shares out its own attention: use `axis=-1`.",
-            "overflow": "`exp` overflowed. Subtract each row's largest score first, as in lesson 01.",
             "shares": "These are the attention weights. One step is left: use them to mix the values.",
         }.items()
     },
@@ -216,7 +227,7 @@ def attention_scores(q, keys, scale):
             "no mask": "Your queries can see later keys. Set those scores to `-np.inf`.",
             "itself": "You hid each query's own key. A token may read itself.",
             "zero": "A score of 0 still gets a share, since exp(0) is 1. Hide later keys with `-np.inf`.",
-            "every zero": "You hid every score of 0, but a real score can be 0. Mask by place, not by value.",
+            "every zero": EVERY_ZERO,
             "finite": "Some engines do mask with a large negative number. Ours uses `-np.inf` itself.",
             "unscaled": "Multiply the scores by `scale`.",
             "divided": "You divided by `scale`. It is already 1 / √head_size, so multiply.",

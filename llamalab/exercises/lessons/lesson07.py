@@ -18,6 +18,7 @@ def rope_tables(context: int, head_size: int, theta: float) -> tuple[np.ndarray,
 
 def _table_cases() -> Iterator[tuple[int, int, float]]:
     yield from [(2, 4, 100.0), (3, 4, 100.0), (5, 8, 10_000.0), (1, 2, 10.0), (20_000, 16, 500_000.0)]
+    yield 2, 4, 6.25  # theta need not be whole
 
 
 def _tables(positions: np.ndarray, frequencies: np.ndarray) -> Tables:

@@ -8,6 +8,8 @@ import numpy as np
 from llamalab import rope
 from llamalab.exercises.checker.exercise import Exercise
 
+WHOLE_FACTOR = "You rounded the factor. It need not be a whole number."
+
 
 def llama3_bands(
     frequencies: np.ndarray, factor: float, low: float, high: float, original: int
@@ -22,6 +24,7 @@ def _band_cases() -> Iterator[tuple[np.ndarray, float, float, float, int]]:
     yield rope.frequencies(64, 500_000), 32, 1, 4, 8192
     yield rope.frequencies(128, 10_000), 4, 2, 16, 4096
     yield 2 * np.pi / np.array([32, 128]), 8, 1, 4, 128  # exactly `high` turns, and exactly `low`
+    yield 2 * np.pi / np.array([10, 50, 200]), 2.5, 1.5, 4.5, 100  # the settings need not be whole
 
 
 def _banded(
@@ -62,6 +65,10 @@ def llama3_bands(frequencies, factor, low, high, original):
         _banded(lambda turns, low, high: _share(2 * np.pi * turns, low, high)): (
             "You counted radians, not turns. One turn is 2π radians."
         ),
+        _banded(lambda turns, low, high: _share(2 * turns, low, high)): (
+            "You counted half turns. One turn is 2π radians, not π."
+        ),
+        lambda frequencies, factor, *rest: llama3_bands(frequencies, int(factor), *rest): WHOLE_FACTOR,
         _banded(lambda turns, low, high: _share(turns, 1, 4)): (
             "You used Llama's 1 and 4. Use the `low` and `high` that you are given."
         ),
@@ -102,6 +109,7 @@ def _tensor_cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         (64, 5e5, 32, 8192),
         (96, 1e4, 6, 2048),
         (64, 1e4, 4, 16384),  # blended far from the middle of the head
+        (64, 1e4, 2.5, 4096),  # the factor need not be whole
     ]:
         divisors = rope.Llama3(factor, 1, 4, original).divisors(size, theta)
         yield divisors.astype(np.float32), rope.frequencies(size, theta)
@@ -149,6 +157,7 @@ def recover_scaling(divisors, frequencies):
         lambda d, f: (d.max(), recover_scaling(d, f)[1] - 1): (
             "The length is one too small. `int` cuts 99.999 down to 99: use `round`."
         ),
+        lambda d, f: (int(d.max()), recover_scaling(d, f)[1]): WHOLE_FACTOR,
         _from_middle(lambda d, factor, wavelength: wavelength * (1 + 3 * (factor - d) / (factor - 1))): (
             "You undid a blend of divisors. The frequencies were blended: start from `1 / divisor`."
         ),
