@@ -27,7 +27,11 @@ def test_the_solutions_of_lesson_00():
 
 
 ROW_MAX = "logits.max(axis=-1, keepdims=True)"
+SHARES = "odds / odds.sum(axis=-1, keepdims=True)"
+TOO_LATE = "order[before >= p]"
+RUNNING = "np.cumsum(probabilities[order])"
 PLACE = "at = min(places, key=lambda at: ranks[symbols[at], symbols[at + 1]])"
+LISTED = "list(ranks).index((symbols[at], symbols[at + 1]))"
 JOINED = "[*symbols[:at], symbols[at] + symbols[at + 1], *symbols[at + 2 :]]"
 REPLACED = "' '.join(symbols).replace(' '.join(p := symbols[at : at + 2]), ''.join(p), 1).split()"
 
@@ -38,6 +42,9 @@ REPLACED = "' '.join(symbols).replace(' '.join(p := symbols[at : at + 2]), ''.jo
         ("cosine_similarity", "(np.sqrt(a @ a) *", "max(1, np.sqrt(a @ a) *", "should be"),
         ("log_of_product", "log(probabilities)", "log(probabilities + 1e-9)", "should be"),
         ("log_of_product", "log(probabilities)", "log(np.unique(probabilities))", "should be"),
+        ("unit_rows", "matrix / lengths", "(matrix / lengths).astype(matrix.dtype)", "drops the fractions"),
+        ("unit_rows", "return matrix / lengths", "new = matrix.copy(); new /= lengths; return new", "`/=`"),
+        ("softmax", SHARES, f"({SHARES}).astype(logits.dtype)", "drops the fractions"),
         ("softmax", ROW_MAX, "logits[..., :1]", "should be"),
         ("softmax", ROW_MAX, f"np.maximum(0, {ROW_MAX})", "should be"),
         ("softmax", f"logits - {ROW_MAX}", "logits.astype(np.longdouble)", "should be"),
@@ -47,6 +54,10 @@ REPLACED = "' '.join(symbols).replace(' '.join(p := symbols[at : at + 2]), ''.jo
         ("greedy", "model.logits(ids + reply)", "abs(model.logits(ids + reply))", "should be"),
         ("greedy", "range(max_tokens)", "range(min(max_tokens, 10))", "should be"),
         ("greedy", "return reply", "return [t for t in reply if t not in ids]", "should be"),
+        ("greedy", "model.tokenizer.stop_ids", "(0, 2, 4)", "each model has its own"),
+        ("greedy", "return reply", "return (ids + reply)[-len(reply) :]", "[-0:]"),
+        ("aligned", "offset + padding", "(offset + alignment - 1) & ~(alignment - 1)", "power of two"),
+        ("aligned", "-offset % alignment", "-offset & (alignment - 1)", "should be"),
         ("read_header", "data[8:16]", "data[8:15]", "should be"),
         ("read_header", "data[16:24]", "data[16:23]", "should be"),
         ("merge_once", "range(len", "range(1, len", "should be"),
@@ -57,10 +68,15 @@ REPLACED = "' '.join(symbols).replace(' '.join(p := symbols[at : at + 2]), ''.jo
             "high",
         ),
         ("merge_once", PLACE, f"{PLACE}; at = symbols.index(symbols[at])", "also comes earlier"),
+        ("merge_once", "ranks[symbols[at], symbols[at + 1]]", LISTED, "not sorted"),
         ("merge_once", JOINED, REPLACED, "should be"),
         ("whole_characters", "first < 0xE0", "first <= 0xE0", "UnicodeDecodeError"),
         ("whole_characters", "first < 0xE0", "first < 0xDF", "UnicodeDecodeError"),
         ("whole_characters", "first < 0xF0", "first < 0xEF", "should be"),
+        ("whole_characters", "first < 0x80", "first < 0x7F", "should be"),
+        ("top_p", TOO_LATE, f"order[np.argmax({RUNNING} >= p) + 1 :]", "Rounding"),
+        ("top_p", TOO_LATE, f"order[np.where({RUNNING} >= p)[0][0] + 1 :]", "Rounding"),
+        ("min_p", ".max()", ".argmax()", "token's place"),
         ("top_p", "before >= p", "before.round(2) >= p", "should be"),
         ("stop_at", "held += piece", "if not piece: break\n        held += piece", "should be"),
         ("stop_at", "range(len(held) + 1)", "range(max(len(held) - 2, 0), len(held) + 1)", "should be"),
@@ -104,9 +120,9 @@ def greedy_with(best=lambda logits: logits[-1].argmax(), stop_ids=None):
     return greedy
 
 
-def test_greedy_may_print_its_tokens_and_use_the_lessons_tokenizer(default_model):
+def test_greedy_with_the_lessons_tokenizer_is_told_to_ask_the_model_that_it_is_given(default_model):
     assert lesson01.ToyModel.tokenizer.stop_ids == default_model.tokenizer.stop_ids
-    assert told("greedy", greedy_with(stop_ids=default_model.tokenizer.stop_ids)) == "passed"
+    assert "each model has its own" in told("greedy", greedy_with(stop_ids=default_model.tokenizer.stop_ids))
 
 
 def test_greedy_is_told_which_row_and_which_stops():
@@ -115,6 +131,18 @@ def test_greedy_is_told_which_row_and_which_stops():
     assert "first row" in told("greedy", greedy_with(lambda logits: logits[0].argmax()))
     assert "several stop tokens" in told("greedy", greedy_with(stop_ids={2}))
     assert told("greedy", greedy_with(stop_ids={0})) != "passed"
+
+
+def test_a_replacement_character_in_the_text_is_not_held_back():
+    def whole_characters(chunks):
+        held = b""
+        for chunk in chunks:
+            text = (held + chunk).decode(errors="replace").removesuffix("\ufffd")
+            held = (held + chunk)[len(text.encode()) :]
+            yield text
+        yield held.decode(errors="replace")
+
+    assert "a real `�`" in told("whole_characters", whole_characters)
 
 
 def test_top_p_may_break_a_tie_either_way_but_must_break_it():
@@ -158,6 +186,7 @@ def stop_at(pieces, stop):
         ("return", "break", "Use `return`"),
         ("n = max(", "n = stop.startswith(held) * len(held)  # ", "after other text"),
         ("n = max(", "n = 0  # ", "inside each piece"),
+        ("len(held) - n", "-n", "`held[:-0]` is empty"),
         ("in pieces", "in list(pieces)", "read every piece"),
     ],
 )

@@ -52,6 +52,7 @@ def _row_cases() -> Iterator[tuple[np.ndarray]]:
     yield (np.array([[3.0, 4], [0, 2]]),)  # square, so that a wrong axis raises no error
     yield (np.array([[1.0, -2, 2], [6, 0, 8]]),)
     yield (np.random.default_rng(0).normal(size=(5, 3)),)
+    yield (np.array([[3, 4], [0, 2]]),)  # integers, as the statement writes them
 
 
 UNIT_ROWS = Exercise(
@@ -76,6 +77,12 @@ def unit_rows(matrix):
         lambda m: m / (m * m).sum(axis=1, keepdims=True): "That is the sum of the squares. Take its root.",
         lambda m: m / m.sum(axis=1, keepdims=True): (
             "Your rows sum to 1. A length is the root of the sum of the squares."
+        ),
+        lambda m: unit_rows(m).astype(m.dtype): (
+            "An array of integers drops the fractions that you put in it. Make yours an array of floats."
+        ),
+        lambda m: np.divide(m, _length(m, axis=1, keepdims=True), out=m.copy()): (
+            "`/=` cannot put fractions in an array of integers. A plain `/` makes a new array of floats."
         ),
     },
 )

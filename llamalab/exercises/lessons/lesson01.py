@@ -23,6 +23,7 @@ def _softmax_cases() -> Iterator[tuple[np.ndarray]]:
     for large in ([1000, 999, 0], [[900, 901], [-1, 1]], [[-1001, -1000], [0, 20_000]]):
         yield (np.array(large, np.float64),)
     yield (np.array([[[0, -np.inf], [1, 2]], [[3, -np.inf], [0, -2]]], np.float32),)  # as attention has them
+    yield (np.array([2, 1, 0]),)  # integers, as the statement writes them
 
 
 def _shares(x: np.ndarray, axis: int | None = -1, keepdims: bool = True) -> np.ndarray:
@@ -61,6 +62,9 @@ def softmax(logits):
         lambda x: _shares(np.exp(x - x.max(axis=-1)), keepdims=False): (
             "Without `keepdims=True`, NumPy lines up the rows' results with the columns."
         ),
+        lambda x: softmax(x).astype(x.dtype): (
+            "An array of integers drops the fractions that you put in it. Make yours an array of floats."
+        ),
     },
     atol=1e-6,
 )
@@ -77,9 +81,10 @@ def greedy(model: "Model", ids: list[int], max_tokens: int) -> list[int]:
 
 
 class ToyTokenizer:
-    """Each token is a digit. The stop tokens are the default model's, so the lesson's `tokenizer` will do."""
+    """Each token is a digit."""
 
-    stop_ids, eos_id = frozenset({0, 2, 4}), 2
+    def __init__(self, eos_id: int, *other_stops: int) -> None:
+        self.eos_id, self.stop_ids = eos_id, frozenset({eos_id, *other_stops})
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(map(str, ids))
@@ -88,7 +93,7 @@ class ToyTokenizer:
 class ToyModel:
     """Ten tokens. It predicts the last digit of the sum of its last two ids."""
 
-    tokenizer = ToyTokenizer()
+    tokenizer = ToyTokenizer(2, 0, 4)  # the default model's stop tokens
 
     def __init__(self) -> None:
         self.calls = 0
@@ -114,34 +119,40 @@ class ToyModel:
 
 
 class _FarSightedToy(ToyModel):
-    """It adds its first id to its last, and none of its logits is positive."""
+    """It adds its first id to its last, has its own stop token, and none of its logits is positive."""
+
+    tokenizer = ToyTokenizer(7)
 
     def _scores(self, ids: list[int]) -> np.ndarray:
         return np.eye(10)[np.add(ids, ids[0]) % 10] - np.arange(1, len(ids) + 1)[:, None]
 
     def __repr__(self) -> str:
-        return "<toy model: next is (ids[0] + ids[-1]) % 10, and 0, 2 and 4 stop>"
+        return "<toy model: next is (ids[0] + ids[-1]) % 10, and only 7 stops>"
 
 
 def _greedy_cases() -> Iterator[tuple[ToyModel, list[int], int]]:
     for ids, max_tokens in [([1, 2], 4), ([3, 3], 6), ([3, 7], 3), ([6, 3], 3), ([5, 1], 1), ([1, 2], 0)]:
         yield ToyModel(), ids, max_tokens
     yield _FarSightedToy(), [5, 1, 3], 12  # 8, 3, 8, 3 and so on, with no stop token
+    yield _FarSightedToy(), [1, 1], 8  # on through 2 and 4, as far as 7
 
 
 def _slipped(slip: str, model: Any, ids: list[int], max_tokens: int) -> list[int]:
     """The greedy loop, with one thing wrong."""
     reply: list[int] = []
+    stops = {"no stop": (), "one stop": (model.tokenizer.eos_id,), "fixed stops": ToyModel.tokenizer.stop_ids}
     for _ in range(max_tokens + (slip == "one more")):
         fed = {"no feedback": ids, "last only": reply[-1:] or ids, "last two": (ids + reply)[-2:]}
         logits = model.logits(fed.get(slip, ids + reply))
         best = int({"first row": logits[0], "no row": logits}.get(slip, logits[-1]).argmax())
-        if best in {"no stop": (), "one stop": (model.tokenizer.eos_id,)}.get(slip, model.tokenizer.stop_ids):
+        if best in stops.get(slip, model.tokenizer.stop_ids):
             reply += [best] * (slip == "keeps stop")
             break
         reply.append(best)
     if slip == "appends":
         ids += reply
+    if slip == "minus zero":
+        return (ids + reply)[-len(reply) :]
     return ids + reply if slip == "with prompt" else reply
 
 
@@ -168,8 +179,13 @@ def greedy(model, ids, max_tokens):
             "no row": "You took the `argmax` of the whole table. Pick its last row first, with `[-1]`.",
             "one stop": "There are several stop tokens. Look for the token in `model.tokenizer.stop_ids`.",
             "no stop": "The loop goes on past a stop token. Look for it in `model.tokenizer.stop_ids`.",
+            "fixed stops": (
+                "Those are the stop tokens of the lesson's model, and each model has its own. "
+                "Ask the one that you are given: `model.tokenizer.stop_ids`."
+            ),
             "keeps stop": "The stop token is a signal, and no part of the reply. Stop before you append it.",
             "with prompt": "You returned the prompt too. Return only the new ids.",
+            "minus zero": "An empty reply comes back as the prompt. Beware that `[-0:]` is the whole list.",
             "one more": "The reply is one token too long. `max_tokens` is the most that it may have.",
             "appends": "You added to the caller's list. `ids + reply` makes a new one.",
         }.items()

@@ -106,6 +106,11 @@ def aligned(offset: int, alignment: int) -> int:
     return offset + padding
 
 
+def _alignment_cases() -> Iterator[tuple[int, int]]:
+    yield from [(100, 32), (96, 32), (0, 32), (127, 32), (129, 64), (10, 8), (5_000_000_001, 32)]
+    yield from [(100, 24), (50, 24)]  # not a power of two
+
+
 ALIGNED = Exercise(
     solution=aligned,
     starter='''
@@ -117,7 +122,7 @@ def aligned(offset, alignment):
         "`offset % alignment` is how far you are past the last multiple. How far is it to the next?",
         "Add `alignment - 1`, then round down with `// alignment * alignment`.",
     ],
-    cases=lambda: [(100, 32), (96, 32), (0, 32), (127, 32), (129, 64), (10, 8), (5_000_000_001, 32)],
+    cases=_alignment_cases,
     mistakes={
         lambda offset, step: offset // step * step: "You rounded down, back into the tensor table. Round up.",
         lambda offset, step: offset + step - offset % step: (
@@ -134,6 +139,9 @@ def aligned(offset, alignment):
         lambda offset, step: aligned(
             offset, 32
         ): "32 is only the default. Use the `alignment` that you are given.",
+        lambda offset, step: (offset + step - 1) & -step: (
+            "A mask of bits works only if `alignment` is a power of two. Use `%` or `//`."
+        ),
     },
 )
 

@@ -42,6 +42,7 @@ def _merge_slipped(slip: str, symbols: list[str], ranks: Ranks) -> Any:
     choices = {
         "highest": max(offers),
         "first": offers[0],
+        "listed": min(offers, key=lambda o: list(ranks).index(pairs[o[1]])),
         "rightmost": min(offers, key=lambda o: (o[0], -o[1])),
     }
     _, at = choices.get(slip, min(offers))
@@ -78,6 +79,7 @@ def merge_once(symbols, ranks):
             for slip, hint in {
                 "highest": "You joined the pair of highest rank. The lowest goes first.",
                 "first": "You joined the first pair that has a rank. Compare them all, and take the lowest.",
+                "listed": "You took the first pair that `ranks` lists, but it is not sorted. Compare ranks.",
                 "rightmost": "When the best pair occurs twice, join the one on the left.",
                 "every": "You joined the pair wherever it occurs. Join only the leftmost.",
                 "rank 0": "Rank 0 is the best of all, but Python takes 0 for false. Test `pair in ranks`.",
@@ -115,6 +117,8 @@ def _character_cases() -> Iterator[tuple[list[bytes]]]:
     yield ([b" \xf0\x9f", b"\xa6", b"\x99\xf0", b"\x9f\xa6\x99"],)
     yield ([b"ok", b"\xf0\x9f"],)
     yield ([b"\xdf", b"\x80\xe0\xa4", b"\xb9\xef\xbc", b"\x81"],)  # first bytes at the table's edges
+    yield ([b"a\x7f", b"b"],)  # the last character of one byte
+    yield ([b"a\xef\xbf\xbd", b"b"],)  # the text itself has a U+FFFD
 
 
 def _screens(function: Callable[..., Iterable[str]], chunks: list[bytes]) -> list[str]:
@@ -140,6 +144,16 @@ def _all_or_nothing(chunks: Iterable[bytes]) -> Iterator[str]:
             yield held.decode()
             held = b""
     yield held.decode(errors="replace")
+
+
+def _holds_the_sign(chunks: Iterable[bytes]) -> Iterator[str]:
+    data, shown = b"", 0
+    for chunk in chunks:
+        data += chunk
+        text = data.decode(errors="replace").rstrip("\ufffd")
+        yield text[shown:]
+        shown = len(text)
+    yield data.decode(errors="replace")[shown:]
 
 
 def _unfinished(ending: str, chunks: Iterable[bytes]) -> Iterator[str]:
@@ -175,6 +189,7 @@ def whole_characters(chunks):
             "The text is right, but it all comes at the end. Yield inside the loop."
         ),
         _all_or_nothing: "You hold back whole characters with the unfinished one. Let those go at once.",
+        _holds_the_sign: "A text can have a real `�` in it, which is complete. Go by the bytes instead.",
         partial(_unfinished, "ignore"): "If the chunks end inside a character, yield one `�` to show it.",
         partial(_unfinished, "strict"): (
             'You decoded part of a character. Hold it back, and at the very end use `errors="replace"`.'

@@ -9,6 +9,7 @@ import numpy as np
 from llamalab.exercises.checker.exercise import Exercise
 
 RESCALE = "The right tokens are left, but they no longer sum to 1. Divide by their sum."
+FALLS_SHORT = "Rounding can leave the total of all the tokens just under `p`."
 
 
 def top_p(probabilities: np.ndarray, p: float) -> np.ndarray:
@@ -27,6 +28,7 @@ def _top_p_cases() -> Iterator[tuple[np.ndarray, float]]:
     yield np.full(4, 0.25), 0.5  # a tie at the cut
     yield np.random.default_rng(0).dirichlet(np.ones(50)), 0.9
     yield np.random.default_rng(0).dirichlet(np.ones(500)), 0.9  # hundreds survive
+    yield np.array([0.2, 0.7, 0.1]), 1.0  # 0.7 + 0.2 + 0.1 rounds to just under 1
 
 
 def _any_of_the_tied(function: Callable[..., Any], probabilities: np.ndarray, p: float) -> Any:
@@ -47,6 +49,10 @@ def _top_p_slipped(slip: str, probabilities: np.ndarray, p: float) -> np.ndarray
     total = np.cumsum(ranked)
     keep = {"short": total <= p, "shorter": total < p, "past": total - ranked <= p}
     keep["ties"] = ranked >= ranked[total - ranked < p].min()
+    if slip == "never reached":
+        keep[slip] = np.arange(len(order)) <= np.argmax(total >= p)
+    if slip == "off the end" and total[-1] < p:
+        raise IndexError("no total reaches p")
     ranked = ranked * keep.get(slip, total - ranked < p)
     kept = ranked if slip == "left sorted" else ranked[np.argsort(order)]
     return kept if slip == "not rescaled" else kept / kept.sum()
@@ -77,6 +83,8 @@ def top_p(probabilities, p):
             "ascending": "`np.argsort` puts the smallest first, so you kept the least likely tokens.",
             "left sorted": "The result is still sorted. Put each probability back in its token's place.",
             "not rescaled": RESCALE,
+            "never reached": f"{FALLS_SHORT} Then keep every token. (`argmax` of all `False` is 0.)",
+            "off the end": f"{FALLS_SHORT} Then keep every token, and look no further than the last.",
         }.items()
     },
 )
@@ -91,6 +99,7 @@ def _min_p_cases() -> Iterator[tuple[np.ndarray, float]]:
     yield np.array([0.15, 0.5, 0.05, 0.3]), 0.2
     yield np.array([0.125, 0.5, 0.3125, 0.0625]), 0.25  # one is exactly at the bar
     yield np.array([0.25, 0.625, 0.125]), 0.0
+    yield np.array([0.5, 0.3, 0.15, 0.05]), 0.2  # the best at another place
     yield np.random.default_rng(0).dirichlet(np.ones(50)), 0.3
 
 
@@ -115,6 +124,9 @@ def min_p(probabilities, p):
             x * (x >= p)
         ): "You used `p` as the bar. The bar is `p` times the best probability.",
         lambda x, p: _rescaled(x * (x > p * x.max())): "A token exactly at the bar stays: use `>=`.",
+        lambda x, p: _rescaled(x * (x >= p * x.argmax())): (
+            "`argmax` is the best token's place. Its probability is `max`."
+        ),
         lambda x, p: x * (x >= p * x.max()): RESCALE,
         lambda x, p: _rescaled(x[x >= p * x.max()]): (
             "You removed tokens, so the ids of the rest have moved. Set them to 0 instead."
@@ -180,6 +192,7 @@ def _stop_at_slipped(slip: str, pieces: Iterable[str], stop: str) -> Iterator[st
             "whole only": 0 if starts[0] == 0 else len(held),
             "holds whole": 0 if starts[0] < len(held) else len(held),
             "shortest": starts[-2:][0],
+            "minus zero": starts[0] if starts[0] < len(held) else 0,
         }.get(slip, starts[0])
         yield held[:safe]
         held = held[safe:]
@@ -219,6 +232,7 @@ def stop_at(pieces, stop):
                 "each piece": "You look inside each piece, but a stop string can be spread over several.",
                 "keeps stop": "The stop string itself should not be shown.",
                 "holds all": "The text is right, but it all comes at the end. Yield what is safe as you go.",
+                "minus zero": "With nothing to hold, you hold it all. Beware that `held[:-0]` is empty.",
                 "fixed": "You hold back more than you need. Hold only an ending that `stop` starts with.",
                 "whole only": "The start of `stop` can come after other text in a piece. Hold that ending.",
                 "holds whole": "You hold the safe text along with the doubtful ending. Yield it at once.",
