@@ -1,5 +1,8 @@
 """Lessons 11 and 12: the solutions against the reference, and the runner against a learner's accidents."""
 
+import linecache
+from contextlib import nullcontext
+
 import gguf
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import pytest
 from llamalab import exercises, measure
 from llamalab.backends import reference
 from llamalab.exercises import gpu
+from llamalab.exercises.gpu.compilable import refuse_uncompilable
 from llamalab.exercises.lessons.kernel_maps import add_bias, rope_kernel, times_ten
 from llamalab.exercises.lessons.kernel_sums import sum_squares, tree_sum
 from llamalab.exercises.lessons.lesson11 import q8_matvec
@@ -20,7 +24,9 @@ RANDOM = np.random.default_rng(0)
 def typed(source):
     """The function `f`, as a notebook's cell would define it."""
     namespace = {"np": np, "__name__": "__main__"}
-    exec(source, namespace)
+    name = f"<cell {hash(source)}>"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    exec(compile(source, name, "exec"), namespace)
     return namespace["f"]
 
 
@@ -162,7 +168,14 @@ EVERY_32ND = "range(lane, len(x), 32)"
         ("warp_matvec", EVERY_32ND, "range(4 * lane, min(4 * lane + 4, len(x)))", "not coalesced"),
         ("warp_matvec", EVERY_32ND, "range(len(x) - 1 - lane, -1, -32)", "Right on all"),
         ("warp_matvec", EVERY_32ND, "range(lane + (len(x) - 1 - lane) // 32 * 32, -1, -32)", "Right on all"),
-        ("warp_matvec", "syncthreads", "syncwarp", "the simulator has no cuda.syncwarp"),
+        ("warp_matvec", "syncthreads", "syncwarp", "no cuda.syncwarp, though a card has. Use shared"),
+        ("warp_matvec", "= total", "= cuda.shfl_down_sync(-1, total, 1)", "though a card has"),
+        ("warp_matvec", "array(32", "array(cuda.blockDim.x", "plain number in place of cuda.blockDim.x"),
+        ("warp_matvec", "(16, 8, 4, 2, 1)", "[16, 8, 4, 2, 1]", "Right on all"),
+        ("times_ten", "10 * x[i]", "[10 * x[i]][0]", "cannot build [10 * x[i]]"),
+        ("times_ten", "out[i] =", "return", "cannot return a value"),
+        ("add_bias", "i // width, i % width", "i // tokens, i % tokens", "divided by the number of tokens"),
+        ("add_bias", "tokens, width = x.shape", "tokens = width = len(x)", "tokens for the width"),
         ("warp_matvec", "shared[lane] = total", "shared[lane] += total", "start full of it"),
         ("add_bias", "i < tokens * width", "i < len(x)", "counts only the rows"),
         ("rope_kernel", "i // pairs % heads", "i % heads", "DataRace"),
@@ -175,6 +188,30 @@ def test_one_change_to_a_kernel_is_judged(name, old, new, words):
     source = repr(exercises.solution(name)).replace(name, "f")
     assert old in source
     assert words in exercises.check(name, typed(source.replace(old, new))).message
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("cuda.shared.array(len(x), np.float32)", "in place of len"),
+        ("cuda.shared.array(shape=x.shape, dtype=np.float32)", "in place of x.shape"),
+        ("cuda.local.array(2 * SIZE, np.float32)", "plain number"),
+        ("rows, n = x.shape\n    cuda.shared.array((2, n), np.float32)", "plain number"),
+        ("steps = [4, 2, 1]", "cannot build"),
+        ("out[0] = sum(x[i] for i in range(3))", "cannot build"),
+        ("for i in reversed(range(3)): pass", "has no reversed"),
+        ("helper(x)", "above helper"),
+        ("return out", "cannot return"),
+        ("cuda.shared.array((2 * 32, SIZE), np.float32)", None),
+        ("t, n = cuda.threadIdx.x, 64\n    cuda.shared.array(n, x.dtype)\n    n = n // 2", None),
+        ("if cuda.threadIdx.x in [0, 1]: return None", None),
+        ("def twice(a): return 2 * a\n    out[0] = twice(x[0])", None),
+    ],
+)
+def test_what_only_the_simulator_could_run_is_refused(body, words):
+    kernel = typed(f"SIZE = 64\ndef helper(x): pass\ndef f(x, out):\n    {body}\n")
+    with refused(words) if words else nullcontext():
+        refuse_uncompilable(kernel)
 
 
 FAILS_BETWEEN_TWO_LOOKS = """

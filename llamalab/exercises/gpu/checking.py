@@ -1,6 +1,5 @@
 """How a kernel is tried for an exercise: is it safe, do its threads share the work, and what does it give?"""
 
-import dis
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +7,10 @@ import numpy as np
 
 from llamalab.exercises.checker.exercise import Function
 from llamalab.exercises.gpu import launching
+from llamalab.exercises.gpu.compilable import refuse_uncompilable
 from llamalab.exercises.gpu.errors import (
     BarrierMissed,
     DataRace,
-    KernelError,
     NotCoalesced,
     OutOfBounds,
     WorkNotShared,
@@ -25,7 +24,6 @@ EXCESSES = (  # for each field of Work
     (WorkNotShared, "the threads take {} turns, one after another"),
     (NotCoalesced, "one load of a warp fetches {} sectors"),
 )
-MAKERS = {"empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like", "ones_like", "full_like"}
 _known: dict[Any, np.ndarray | Exception] = {}
 
 
@@ -49,7 +47,7 @@ def _tried(kernel: Function, blocks: int, threads: int, inputs: Inputs, shape: A
     untouched = [array.copy() for array in inputs]
     out = np.full(shape, np.nan, np.float32)
     work = launching.counted_launch(kernel, blocks, threads, (*inputs, out), simulate=True)
-    _refuse_new_arrays(kernel)
+    refuse_uncompilable(kernel)
     for done, allowed, (error, words) in zip(work, most, EXCESSES, strict=True):
         if allowed and done > allowed:
             raise error(f"{words.format(done)}, and the limit here is {allowed}")
@@ -57,11 +55,3 @@ def _tried(kernel: Function, blocks: int, threads: int, inputs: Inputs, shape: A
         out = np.full(shape, np.nan, np.float32)
         launching.launch(kernel, blocks, threads, *untouched, out)
     return out
-
-
-def _refuse_new_arrays(kernel: Function) -> None:
-    """The simulator is plain Python, and runs a call of `np.zeros` that no card could."""
-    code = getattr(getattr(kernel, "py_func", kernel), "__code__", None)
-    for step in dis.get_instructions(code) if code else ():
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in MAKERS:
-            raise KernelError(f"np.{step.argval} makes an array, and a GPU cannot. Use plain variables")

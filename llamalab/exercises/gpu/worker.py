@@ -63,6 +63,10 @@ def plain_words(error: BaseException) -> str:
     """Without the compiler's colours, or the simulator's names for a thread, a block and itself."""
     text = re.sub(r"\x1b\[\d*m", "", str(error)).strip()[:1000]
     text = re.sub(r"'FakeCUDAModule' object has no attribute '(\w+)'", r"the simulator has no cuda.\1", text)
+    advice = ", though a card has. Use shared memory and cuda.syncthreads()"
+    text = re.sub(
+        r"the simulator has no cuda\.(syncwarp|shfl_(up_|down_|xor_)?sync)\b", rf"\g<0>{advice}", text
+    )
     return re.sub(r"tid=\[(\d+), 0, 0\] ctaid=\[(\d+), 0, 0\]", r"thread \1 of block \2", text)
 
 

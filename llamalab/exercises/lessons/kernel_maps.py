@@ -77,8 +77,19 @@ def _wrong_bias(
     return kernel
 
 
+def _bias_by_height(*, short: bool) -> Function:
+    """`add_bias`, dividing by the wrong one of the two sizes."""
+
+    def kernel(x: np.ndarray, bias: np.ndarray, out: np.ndarray) -> None:
+        i, tokens = cuda.grid(1), len(x)
+        if i < (tokens * tokens if short else x.size):
+            out[i // tokens, i % tokens] = x[i // tokens, i % tokens] + bias[i % tokens]
+
+    return kernel
+
+
 def _bias_cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for tokens, width in ((2, 2), (1, 3), (3, 5)):
+    for tokens, width in ((2, 2), (1, 3), (3, 5), (2, 4)):
         x = np.arange(1, tokens * width + 1, dtype=np.float32).reshape(tokens, width)
         yield x, 10 * x[0]
 
@@ -102,6 +113,10 @@ def add_bias(x, bias, out):
         _wrong_bias(short=True): (
             "Your guard stops too many threads. `len` counts only the rows: there are `tokens * width` cells."
         ),
+        _bias_by_height(
+            short=False
+        ): "You divided by the number of tokens. Each token takes `width` threads.",
+        _bias_by_height(short=True): "You took the number of tokens for the width, which is `x.shape[1]`.",
         _wrong_bias(grid=False): NO_GRID,
         _wrong_bias(by_token=True): "The bias has a number for each column, and you chose by the token.",
         _wrong_bias(alone=True): ONE_THREAD + "Find the one cell that belongs to `cuda.grid(1)`.",
