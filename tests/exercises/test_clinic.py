@@ -150,6 +150,20 @@ def test_none_is_an_answer_and_not_a_missing_return(old, new, words):
         ("logits_agree", "errors <=", "errors[:-1] <=", "at the last token"),
         ("logits_agree", "ids[:-3], ids[-3:-2],", "ids[:-2],", "third token from the end"),
         ("logits_agree", "ids[:-3],", "*([token] for token in ids[:-3]),", "only decodes"),
+        ("logits_agree", "axis=1", "np.inf, axis=1", "its largest number"),
+        ("logits_agree", "axis=1", "1, axis=1", "the sum or the mean"),
+        ("logits_agree", "engine.new_cache", "reference.new_cache", "its own new_cache()"),
+        ("name_fault", "token == 0", "token < 16", "the early tokens are right"),
+        ("name_fault", "token < prompt_tokens", "token < 5", "begins at token `prompt_tokens`"),
+        ("name_fault", '"damaged tensor")', '"damaged tensor" if "ffn" in step else None)', "Any matrix"),
+        ("remember", "    return", "    stored[end:] = 0\n    return", "Right on all"),
+        (
+            "speak",
+            "ids, 0 ",
+            "ids[-1:], len([step([t], i) for i, t in enumerate(ids[:-1])]) ",
+            "a token at a time",
+        ),
+        ("speak", "ids, 0 ", "ids[-1:], len(step(ids[:-1], 0)) ", "Right on all"),
         ("remember", "len(new)", "new.size", "It should be"),
         ("run_block", "cache[1]", "cache[0]", "overwrote the keys"),
         ("run_block", "cache[0]", "cache[1]", "overwrote the keys"),
@@ -166,6 +180,25 @@ def test_one_change_to_a_solution_is_judged(name, old, new, words):
     source = repr(exercises.solution(name))
     assert old in source
     assert words in exercises.check(name, defined(source.replace(old, new), name)).message
+
+
+def test_a_search_that_only_calls_the_packages_is_refused():
+    def answer(healthy, suspect, tolerance):
+        return measure.compare_traces(healthy, suspect, tolerance=tolerance).first
+
+    assert "Write the steps yourself" in str(exercises.check("first_divergence", answer))
+
+
+def test_a_test_whose_reference_decodes_too_is_refused():
+    def answer(reference, engine, ids):
+        feeds = [ids[:-3], *([token] for token in ids[-3:])]
+        a, b = (
+            np.concatenate([each.logits(feed, cache=cache) for feed in feeds])
+            for each, cache in [(reference, reference.new_cache()), (engine, engine.new_cache())]
+        )
+        return np.all(np.linalg.norm(b - a, axis=1) / np.linalg.norm(a, axis=1) <= 1e-4)
+
+    assert "reference decodes too" in str(exercises.check("logits_agree", answer))
 
 
 def test_the_lines_given_for_a_block_keep_what_they_compute():

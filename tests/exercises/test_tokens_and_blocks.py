@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from llamalab import exercises
 from llamalab.exercises.lessons.lesson03 import merge_once, whole_characters
 from llamalab.exercises.lessons.lesson10 import pack_q8_0, unpack_q4_0
+from tests.exercises.test_every_exercise import defined
 from tests.support import random_matrix
 
 TYPES = gguf.GGMLQuantizationType
@@ -40,6 +41,33 @@ def test_the_blocks_are_ggufs():
         assert pack_q8_0(weights) == gguf.quantize(weights, TYPES.Q8_0).tobytes()
     tensor, values = random_matrix("Q4_0", 50, 32)
     assert np.array_equal([unpack_q4_0(block.tobytes()) for block in tensor.data.reshape(50, -1)], values)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        *(
+            ("if scale", f"if {guard}", "came out as zeros")
+            for guard in ("weights.sum()", "weights.max()", "weights[0]", "weights.all()", "scale > 1e-6")
+        ),
+        ("/ scale", "/ (scale + 1e-8)", "What you add to the scale"),
+        ("if scale", "if weights.any()", "Right on all"),
+    ],
+)
+def test_a_guard_must_catch_only_blocks_of_zeros(old, new, words):
+    source = repr(exercises.solution("pack_q8_0"))
+    assert old in source
+    assert words in exercises.check("pack_q8_0", defined(source.replace(old, new), "pack_q8_0")).message
+
+
+def test_an_answer_that_only_calls_gguf_is_refused():
+    for name, answer in {
+        "pack_q8_0": lambda weights: gguf.quantize(weights, TYPES.Q8_0).tobytes(),
+        "unpack_q4_0": lambda block: gguf.dequantize(np.frombuffer(block, np.uint8), TYPES.Q4_0),
+    }.items():
+        assert "Write the steps yourself" in exercises.check(name, answer).message
+    own = repr(exercises.solution("pack_q8_0")).replace("pack_q8_0", "quantize")
+    assert exercises.check("pack_q8_0", defined(f"{own}\ndef f(weights): return quantize(weights)", "f"))
 
 
 def test_other_good_answers_pass():

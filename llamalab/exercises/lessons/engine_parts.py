@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from llamalab._errors import LlamalabError
 from llamalab.exercises.checker.exercise import Exercise, Function
 
 
@@ -56,7 +57,8 @@ def _store_cases() -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
 
 
 def _with_store(function: Function, stored: np.ndarray, new: np.ndarray, start: int) -> Any:
-    return {"returned": np.asarray(function(stored, new, start)).tolist(), "stored": stored.tolist()}
+    returned, end = function(stored, new, start), start + len(new)  # nothing reads the slots after that
+    return {"returned": np.asarray(returned).tolist(), f"stored[:{end}]": stored[:end].tolist()}
 
 
 def _misremember(slip: str, stored: np.ndarray, new: np.ndarray, start: int) -> np.ndarray:
@@ -103,10 +105,10 @@ class ToyStep:
     """A model of ten tokens with a cache. Like a real one, it believes whatever `start` it is given."""
 
     def __init__(self) -> None:
-        self.slots, self.fed = np.zeros(100, int), 0
+        self.slots, self.fed, self.longest = np.zeros(100, int), 0, 0
 
     def __call__(self, ids: Any, start: int) -> np.ndarray:
-        self.fed += len(ids)
+        self.fed, self.longest = self.fed + len(ids), max(self.longest, len(ids))
         if self.fed > 1000:
             raise RuntimeError("the loop has fed 1,000 tokens, and seems never to end")
         so_far = remember(self.slots, np.array(ids), start)
@@ -129,8 +131,16 @@ def _loop_cases() -> Iterator[tuple[ToyStep, list[int], set[int], int]]:
         yield ToyStep(), ids, stop_ids, max_tokens
 
 
+class NoPrefill(LlamalabError):
+    pass
+
+
 def _with_work(function: Function, step: ToyStep, ids: list[int], stop_ids: set[int], max_tokens: int) -> Any:
     reply = function(step, ids, stop_ids, max_tokens)
+    if len(ids) > 2 and step.longest == 1 and step.fed >= len(ids) + len(reply or ()) - 1:
+        raise NoPrefill(
+            "the prompt went in a token at a time, which reads every weight for each. Use one call"
+        )
     return None if reply is None else {"reply": reply, "fed tokens again": step.fed > len(ids) + len(reply)}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from llamalab.exercises.checker.exercise import Exercise
+from llamalab.exercises.lessons.borrowing import refuse_borrowed
 
 
 def pack_q8_0(weights: np.ndarray) -> bytes:
@@ -26,19 +27,24 @@ def _pack_cases() -> Iterator[tuple[np.ndarray]]:
         yield ((codes * peak / 127).astype(np.float32),)
     yield (np.array([127, 120.48] + [0] * 30, np.float32) * 1.0004,)  # as an F16, this scale is 1
     yield (np.zeros(32, np.float32),)
+    # These are not blocks of zeros, though a loose guard may take them for one.
+    yield (np.array([0, 127, -127] + [0] * 29, np.float32),)
+    yield (np.array([-127, -3.2] + [0] * 30, np.float32),)
+    yield (np.array([127, -3.2] + [0] * 30, np.float32) * 2**-22,)  # an F16 holds this scale exactly
 
 
 def _block_read(function: Callable[..., Any], weights: np.ndarray) -> Any:
     with warnings.catch_warnings():  # 0 / 0 is NaN, which on most machines would pass for the code 0
         warnings.filterwarnings("error", "invalid value encountered in cast")
         block = function(weights)
+    refuse_borrowed(function, "quantize")
     if not isinstance(block, bytes | bytearray | np.ndarray):
         return block
     if len(block := bytes(block)) != 34:
         return f"{len(block)} bytes"
     scale, codes = float(np.frombuffer(block, "<f2", 1)[0]), np.frombuffer(block, np.int8, offset=2)
-    if not weights.any() and not (scale * codes).any():  # any block that unpacks to zeros will do
-        return 0.0, np.zeros_like(codes)
+    if not (scale * codes).any():  # for weights that are all 0, any such block will do
+        return "a block that unpacks to zeros" if weights.any() else (0.0, np.zeros_like(codes))
     return scale, codes
 
 
@@ -46,6 +52,10 @@ def _pack_slipped(slip: str, weights: np.ndarray) -> bytes:
     scale = (weights if slip == "signed" else np.abs(weights)).max() / (128 if slip == "128" else 127)
     scale = np.float16(scale) if slip == "early" else scale
     steps = weights / (scale if scale or slip == "zeros" else 1)
+    if slip == "guard" and not weights.all():
+        steps = np.zeros(32)
+    if slip == "nudged":
+        steps = weights / (scale + 1e-8)
     codes = (steps if slip == "cut" else np.round(steps)).astype(np.int64)
     head = (np.float32 if slip == "F32" else np.float16)(scale).tobytes()
     body = codes.astype(np.int32 if slip == "wide" else np.int8).tobytes()
@@ -71,6 +81,7 @@ def pack_q8_0(weights):
         partial(_pack_slipped, slip): hint
         for slip, hint in {
             "cut": "`astype` cuts towards zero, which doubles the error. Round first.",
+            "guard": "These weights came out as zeros. A guard should ask only if the scale is exactly 0.",
             "signed": "The weight of largest size may be negative. Take `np.abs` before `max`.",
             "128": "An int8 ends at 127, so 128 wraps round to -128. Divide by 127.",
             "early": "You divided by the scale after rounding it to F16. Work out the codes first.",
@@ -78,6 +89,7 @@ def pack_q8_0(weights):
             "wide": "Each code takes one byte: make them `np.int8`.",
             "order": "The scale comes first, and then the codes.",
             "zeros": "A block of zeros has the scale 0, and you divided by it. Its codes are all 0.",
+            "nudged": "What you add to the scale spoils a block of tiny weights. Guard with an `if`.",
         }.items()
     },
 )
@@ -95,6 +107,12 @@ def _unpack_cases() -> Iterator[tuple[bytes]]:
     random = np.random.default_rng(0)
     for scale in (0.0371, -0.113):
         yield (np.float16(scale).tobytes() + random.bytes(16),)
+
+
+def _own_unpacking(function: Callable[..., Any], block: bytes) -> Any:
+    weights = function(block)
+    refuse_borrowed(function, "dequantize")
+    return weights
 
 
 def _unpack_slipped(slip: str, block: bytes) -> np.ndarray:
@@ -120,6 +138,7 @@ def unpack_q4_0(block):
         "Convert the codes to float32 before you subtract 8, and then multiply by the scale.",
     ],
     cases=_unpack_cases,
+    observe=_own_unpacking,
     mistakes={
         partial(_unpack_slipped, slip): hint
         for slip, hint in {

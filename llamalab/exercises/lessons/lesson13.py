@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from llamalab._errors import LlamalabError
 from llamalab.exercises.checker.exercise import Exercise, Function
+from llamalab.exercises.lessons.borrowing import refuse_borrowed
 
 Arrays = dict[str, np.ndarray]
 
@@ -75,6 +77,7 @@ class _NoDivergence(Enum):
 
 def _finding(function: Function, *arguments: Any) -> Any:
     found = function(*arguments)
+    refuse_borrowed(function, "compare_traces")
     return _NoDivergence.NONE if found is None else found
 
 
@@ -130,13 +133,19 @@ def _finding_cases() -> Iterator[tuple[str, int, int]]:
         ("ids", 1, 36), ("blk.0.attn_norm", 0, 36), ("blk.0.ffn_hidden", 0, 36), ("blk.0.q_rope", 1, 36),
         ("rope.cos", 1, 36), ("rope.cos", 36, 36), ("rope.cos", 9, 9), ("blk.0.attn_scores", 0, 36),
         ("blk.0.attn_scores", 20, 36), ("blk.0.attn_scores", 31, 12), ("blk.17.ffn_up", 0, 36),
-        ("blk.8.ffn_gate", 0, 12),
+        ("blk.8.ffn_gate", 0, 12), ("blk.0.attn_scores", 2, 36), ("rope.cos", 2, 2), ("blk.3.q", 0, 36),
+        ("blk.0.k", 0, 36), ("blk.29.v", 0, 12), ("blk.5.attn_out", 0, 36), ("blk.0.ffn_out", 0, 36),
     ]  # fmt: skip
 
 
 def _confusing(right: str, wrong: str, name: str, token: int, prompt_tokens: int) -> str:
     fault = name_fault(name, token, prompt_tokens)
     return wrong if fault == right else fault
+
+
+def _only_gate_and_up(name: str, token: int, prompt_tokens: int) -> str | None:
+    fault = name_fault(name, token, prompt_tokens)
+    return None if fault == "damaged tensor" and not name.endswith(("ffn_gate", "ffn_up")) else fault
 
 
 NAME_FAULT = Exercise(
@@ -169,7 +178,8 @@ def name_fault(name, token, prompt_tokens):
             ("damaged tensor", "activation"): "The activation comes after `ffn_gate` and `ffn_up`, "
             "and would have shown in block 0.",
         }.items()
-    },
+    }
+    | {_only_gate_and_up: "Any matrix can be damaged, in any block, and this step comes out of one."},
 )
 
 
@@ -181,17 +191,29 @@ def logits_agree(reference: "Any", engine: "Any", ids: list[int]) -> bool:
     return bool(np.all(errors <= 1e-4))
 
 
+class WrongCache(LlamalabError):
+    pass
+
+
+@dataclass
+class ToyCache:
+    owner: "ToyEngine"
+    ids: list[int]
+
+
 @dataclass(repr=False)
 class ToyEngine:
     """Its logits depend on all the ids so far, and have one clear winner."""
 
     habit: str
 
-    def new_cache(self) -> list[int]:
-        return []
+    def new_cache(self) -> ToyCache:
+        return ToyCache(self, [])
 
-    def logits(self, ids: Any, cache: list[int] | None = None) -> np.ndarray:
-        past = [] if cache is None else cache
+    def logits(self, ids: Any, cache: ToyCache | None = None) -> np.ndarray:
+        if cache is not None and getattr(cache, "owner", None) is not self:
+            raise WrongCache("each engine lays out its cache in its own way. Use its own new_cache()")
+        past = [] if cache is None else cache.ids
         slots = len(past) + np.arange(len(ids))
         past.extend(ids)
         exact = 20 * np.eye(10)[np.cumsum(past)[slots] % 10] + np.arange(10)
@@ -210,6 +232,10 @@ class ToyEngine:
         }.get(self.habit, 0)
         if self.habit == "rounds differently, even near 0":
             exact += 2e-4  # a hundred-thousandth of the row's length
+        if self.habit == "is a little wrong in every logit":
+            exact += 1.2e-3  # about 1.3e-4 of the row's length, but under 1e-4 of its largest logit
+        if self.habit == "is wrong in one logit":
+            exact[:, 4] += 4e-3  # about as much, but under 1e-4 of the row's sum
         return (exact * (1 + np.reshape(error, (-1, 1)))).astype(np.float32)
 
     def __repr__(self) -> str:
@@ -222,9 +248,12 @@ def _engine_cases() -> Iterator[tuple[ToyEngine, ToyEngine, list[int]]]:
         "is wrong only early in the prompt", "gives NaN", "is wrong by 0.02% at one token",
         "rounds differently, even near 0", "gives NaN at one token", "is wrong only at the first token",
         "is wrong only at the last token", "is wrong only when it decodes the third token from the end",
-        "is wrong only in a prefill of several tokens",
+        "is wrong only in a prefill of several tokens", "is a little wrong in every logit",
+        "is wrong in one logit",
     ):  # fmt: skip
         yield ToyEngine("is right"), ToyEngine(habit), [3, 1, 4, 1, 5, 9, 2, 6]
+    shared_fault = "is wrong only when decoding"  # as in two backends with one cache's code
+    yield ToyEngine(shared_fault), ToyEngine(shared_fault), [3, 1, 4, 1, 5, 9, 2, 6]
 
 
 def _weak_test(slip: str, reference: Any, engine: Any, ids: list[int]) -> bool:
@@ -232,7 +261,11 @@ def _weak_test(slip: str, reference: Any, engine: Any, ids: list[int]) -> bool:
     prefill = {"no decoding": len(ids), "no prefill": 1}.get(slip, len(ids) - 3)
     steps = [ids[:prefill], *([token] for token in ids[prefill:])]
     right, found = reference.logits(ids), np.concatenate([engine.logits(s, cache=cache) for s in steps])
-    errors = np.linalg.norm(found - right, axis=1) / np.linalg.norm(right, axis=1)
+    if slip == "both decode":
+        own = reference.new_cache()
+        right = np.concatenate([reference.logits(step, cache=own) for step in steps])
+    order = {"largest": np.inf, "sum": 1}.get(slip, 2)
+    errors = np.linalg.norm(found - right, order, axis=1) / np.linalg.norm(right, order, axis=1)
     verdicts = {
         "exact": np.array_equal(found, right),
         "best guess": np.array_equal(found.argmax(axis=1), right.argmax(axis=1)),
@@ -273,6 +306,11 @@ def logits_agree(reference, engine, ids):
             "Divide the length of a row's difference by the length of the reference's row.",
             "nan": "An engine that gives NaN passes your test, since `nan > 1e-4` is False.",
             "max": "Python's `max` can pass over a NaN. Ask whether all the errors are `<= 1e-4`.",
+            "largest": "You measure a row by its largest number, so many small errors get past you. "
+            "Use its length, `np.linalg.norm`.",
+            "sum": "You measure a row by the sum or the mean of its sizes. Use its length, `np.linalg.norm`.",
+            "both decode": "If the reference decodes too, a fault that the two share stays hidden. "
+            "Give it all the ids in one call.",
         }.items()
     },
 )
