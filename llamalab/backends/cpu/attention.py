@@ -67,11 +67,11 @@ def products_for(dtype: Any, to_floats: Any) -> tuple[Any, Any]:
 @uninterrupted()
 def attend_for(kind: str) -> Kernel:
     """The kernel for a cache in F32 or in F16."""
-    score, mix = products_for(*PLAIN[kind])
+    (score, mix), itemsize = products_for(*PLAIN[kind]), PLAIN[kind][0].bitwidth // 8
 
     def attend(
-        task: Task, partial: Floats, q: Floats, keys_at: int, keys_per_slot: int, itemsize: int,
-        values_at: int, values_per_slot: int, _: int, places: Integers, scale: float, window: int,
+        task: Task, partial: Floats, q: Floats, keys_at: int, keys_per_slot: int, _: int,
+        values_at: int, values_per_slot: int, __: int, places: Integers, scale: float, window: int,
         tokens: int, heads: int, head_size: int, kv_heads: int, splits: int,
     ) -> None:  # fmt: skip
         """`partial` is (tokens, heads, splits, MIX + head_size)."""

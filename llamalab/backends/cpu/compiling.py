@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numba
@@ -77,15 +76,21 @@ class Kernel:
     def address(self) -> int:
         with uninterrupted():
             kinds = [_SCALARS.get(p.annotation, p.annotation) for p in self.parameters]
-            names = {"function": helper(self.function), "unpack": _unpacker(types.Tuple(kinds))}
-            entry = FunctionType(_entry.__code__, globals() | names)
             signature = types.void(Integers, types.int64, types.int64, Floats)
-            self.compiled = compile_cached(entry, self.name, signature)
+            self.compiled = compile_cached(_entry(self.function, kinds), self.name, signature)
         return self.compiled.address
 
 
-def _entry(words: Integers, number: int, count: int, scratch: Floats) -> None:
-    function(Task(number, count, scratch), *unpack(words))  # type: ignore[name-defined,arg-type]  # noqa: F821
+def _entry(function: Callable[..., None], kinds: list[Any]) -> Callable[..., None]:
+    """Inlined by Numba itself, `function` is compiled once and not twice. That rules out `*values`."""
+    source = f"""
+def entry(words, number, count, scratch):
+    values = unpack(words)
+    function(Task(number, count, scratch), {", ".join(f"values[{i}]" for i in range(len(kinds)))})
+"""
+    names = {"function": helper(function, inline="always"), "unpack": _unpacker(types.Tuple(kinds))}
+    exec(compile(source, __file__, "exec"), names := globals() | names)
+    return names["entry"]
 
 
 def _unpacker(kinds: Any) -> Any:

@@ -5,6 +5,7 @@ feeds them to a *sink*, which decides what happens next: see sinks.py. So a new 
 new kernel.
 """
 
+import functools
 from typing import Any
 
 from numba import float32, int8, uint8, uint16
@@ -20,10 +21,11 @@ from llamalab.backends.cpu.conversions import (
     widen,
     widen_to_16,
 )
-from llamalab.backends.cpu.memory import in_memory, load
+from llamalab.backends.cpu.memory import in_memory, load, padded
 from llamalab.backends.cpu.simd import join, look_up
 from llamalab.backends.cpu.sinks import GROUP, Sink, Vector, feed_block, feed_floats, feed_group, feed_scales
 from llamalab.files.blocks import IQ4_LEVELS
+from llamalab.files.tensor import BLOCKS, stored_bytes
 
 iq4_levels = constant(IQ4_LEVELS)
 
@@ -177,3 +179,32 @@ IN_INTEGERS = {
     "IQ4_NL": iq4_nl, "IQ4_XS": iq4_xs,
 }  # fmt: skip
 DECODERS = IN_FLOATS | IN_INTEGERS
+WITH_MINIMUMS = {"Q4_1", "Q5_1", "Q4_K", "Q5_K"}
+SHORT_GROUPS = {"Q6_K": 16}  # where fewer than GROUP weights share a scale
+
+
+def block_size(kind: str) -> tuple[int, int]:
+    """The weights and the bytes that a decoder takes at a time."""
+    weights = max(BLOCKS[kind][0], GROUP)
+    return weights, stored_bytes((weights,), kind)
+
+
+@functools.cache
+def row_decoder(kind: str) -> tuple[Any, Any]:
+    """Two functions for kernels: the bytes of so many weights, and the decoder for so many."""
+    decode, (block_weights, block_bytes), is_plain = DECODERS[kind], block_size(kind), kind in PLAIN
+
+    @helper
+    def nbytes(weights: int) -> int:
+        return weights * block_bytes // block_weights
+
+    @helper
+    def decode_into(sink: Sink, row: Bytes, length: int) -> None:
+        """A row of plain floats may be ragged: it may end inside a vector, which is filled with zeros."""
+        blocks = length // block_weights
+        for block in range(blocks):
+            sink = decode(row + block * block_bytes, sink)
+        if is_plain and length % GROUP:
+            decode(padded(row + blocks * block_bytes, nbytes(length % GROUP)), sink)
+
+    return nbytes, decode_into

@@ -8,6 +8,8 @@ _HAS_AVX512 = "+avx512f" in _FEATURES
 _IS_ARM = TARGET[0].startswith(("aarch64", "arm64"))
 # Without this instruction, LLVM would call a library function that Numba lacks, and the process would die.
 CONVERTS_HALVES = _IS_ARM or {"+avx", "+f16c"} <= _FEATURES
+# x86 multiplies int16 and adds neighbours in one instruction, so at twice the rate of floats. Arm does not.
+MULTIPLIES_PAIRS = not _IS_ARM
 LANES = 16 if _HAS_AVX512 else 8  # of a running sum
 # The tokens in a panel: six vectors of this width, and a few more, must fit in the registers.
 PANEL = 64 if _HAS_AVX512 else 16 if _IS_ARM or "+avx" in _FEATURES else 8

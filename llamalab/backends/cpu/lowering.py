@@ -8,10 +8,11 @@ import numpy as np
 
 from llamalab.backends.cpu import attention, caches, deltanet, experts, kernels, tiles
 from llamalab.backends.cpu.decoders import IN_INTEGERS
-from llamalab.backends.cpu.hardware import DOT_ROWS, PANEL
+from llamalab.backends.cpu.hardware import DOT_ROWS, MULTIPLIES_PAIRS, PANEL
 from llamalab.backends.cpu.jobs import JobList
-from llamalab.backends.cpu.matmul import PATCH_COLUMNS, PATCH_ROWS, kernels_for
+from llamalab.backends.cpu.matmul import kernels_for
 from llamalab.backends.cpu.panel_attention import PANEL_SLOTS, panel_attention
+from llamalab.backends.cpu.panel_matmul import PATCH_COLUMNS, PATCH_ROWS, make_panels, matmul_for
 from llamalab.backends.cpu.sinks import GROUP, round_activations
 from llamalab.backends.operations import Pairing, Value
 from llamalab.files.tensor import Tensor
@@ -35,7 +36,7 @@ class Lowering(JobList):
     """Has every operation, with its result first. Each adds its jobs.
 
     `places` is where the rows' caches will be listed, and `context` the most slots that any will have.
-    `may_round` lets a matvec round its activations to 16 bits, where its format is then faster.
+    `may_round` lets a matmul round its activations to 16 bits, where its format is then faster.
     """
 
     def __init__(
@@ -51,16 +52,20 @@ class Lowering(JobList):
         was, self.prepared[name] = self.prepared.get(name), source
         return was == source
 
-    def for_matvec(self, x: Value, weight: Tensor) -> Value:
-        """`x` as a matvec on this weight takes it, or None if that would round it and it must stay exact."""
-        if weight.type not in IN_INTEGERS:
-            return x
-        if not self.may_round or math.prod(weight.shape) < WORTH_ROUNDING:
-            return None
+    def rounds_for(self, weight: Tensor) -> bool:
+        return self.may_round and weight.type in IN_INTEGERS and math.prod(weight.shape) >= WORTH_ROUNDING
+
+    def rounded(self, x: Value) -> Value:
         rounded = self.buffer("rounded", _size(x))
         if not self.is_prepared("rounded", x):
             self.small_job(round_activations, rounded, x, *_rows_and_width(x))
         return rounded
+
+    def for_matvec(self, x: Value, weight: Tensor) -> Value:
+        """`x` as a matvec on this weight takes it, or None if that would round it and it must stay exact."""
+        if weight.type not in IN_INTEGERS:
+            return x
+        return self.rounded(x) if self.rounds_for(weight) else None
 
     def streaming_tasks(self, weights: int) -> int:
         """Several for each thread where they are not too short, so that a slow core can take fewer."""
@@ -93,12 +98,15 @@ class Lowering(JobList):
         else:
             count = math.ceil(tokens / PANEL)
             panels = self.buffer("panels", count * PANEL * inputs)
-            if not self.is_prepared("panels", x):
-                self.job(tiles.make_panels, panels, x, tokens, inputs, tasks=count, cost=8 * tokens * inputs)
+            is_rounded = MULTIPLIES_PAIRS and self.rounds_for(weight)
+            if not self.is_prepared("panels", x, is_rounded):
+                used = inputs // 2 + 2 * inputs // GROUP if is_rounded else inputs
+                args = panels, self.rounded(x) if is_rounded else x, tokens, inputs, used
+                self.job(make_panels, *args, tasks=count, cost=8 * tokens * used)
             tasks = self.even(min(outputs / PATCH_ROWS, cost / MATMUL_TASK))
             scratch = PATCH_ROWS * (PATCH_COLUMNS + count * PANEL)
             args = out, panels, weight, tokens, outputs, inputs
-            self.job(chosen.matmul, *args, tasks=tasks, cost=cost, scratch=scratch)
+            self.job(matmul_for(weight.type, is_rounded), *args, tasks=tasks, cost=cost, scratch=scratch)
 
     def add(self, out: Value, x: Value, y: Value) -> None:
         rows, width = _rows_and_width(x)

@@ -1,9 +1,8 @@
 """`x @ weight.T`, where nearly all the time goes, and `embed`. They read the weights as the file has them.
 
 For one token, each weight is used once, so the speed is that of the memory: `matvec` streams through the
-rows. A few tokens cost little more: `grouped_matmul` decodes some rows once, and uses them for all. For many
-tokens the speed is that of the arithmetic: `matmul` decodes a patch of weights, and turns the tokens on their
-side so that no sum has to be added up across a register.
+rows. A few tokens cost little more: `grouped_matmul` decodes some rows once, and uses them for all. Many
+tokens go through panel_matmul.py.
 """
 
 import functools
@@ -13,16 +12,14 @@ from numba import uint8
 
 from llamalab._interrupts import uninterrupted
 from llamalab.backends.cpu.compiling import Bytes, Floats, Integers, Kernel, Task, helper, share
-from llamalab.backends.cpu.decoders import DECODERS, IN_INTEGERS, PLAIN
-from llamalab.backends.cpu.hardware import DOT_ROWS, PANEL
+from llamalab.backends.cpu.decoders import DECODERS, IN_INTEGERS, PLAIN, block_size, row_decoder
+from llamalab.backends.cpu.hardware import DOT_ROWS
 from llamalab.backends.cpu.memory import in_memory, padded, pointer_to, prefetch
-from llamalab.backends.cpu.rows import clear, copy, dot
+from llamalab.backends.cpu.rows import copy, dot
 from llamalab.backends.cpu.simd import total
 from llamalab.backends.cpu.sinks import GROUP, Copy, Dot, Sink, new_dot, new_integer_dot
-from llamalab.backends.cpu.tiles import TILE_ROWS, four_dots_of, four_rows, from_panel, half_tile, tile
-from llamalab.files.tensor import BLOCKS, stored_bytes
+from llamalab.backends.cpu.tiles import four_dots_of, four_rows
 
-PATCH_ROWS, PATCH_COLUMNS = 96, 256  # the weights that are decoded at a time; they stay in the CPU's cache
 LOOK_AHEAD = 1024  # bytes
 
 
@@ -31,7 +28,6 @@ class FormatKernels(NamedTuple):
     matvec: Kernel
     expert_matvec: Kernel
     grouped_matmul: Kernel
-    matmul: Kernel
 
 
 @functools.cache
@@ -39,27 +35,14 @@ class FormatKernels(NamedTuple):
 def kernels_for(kind: str) -> FormatKernels:
     """The kernels, each compiled with one format's decoder inside it."""
     decode, new_sink = DECODERS[kind], new_integer_dot if kind in IN_INTEGERS else new_dot
-    block_weights = max(BLOCKS[kind][0], GROUP)
-    block_bytes = stored_bytes((block_weights,), kind)
-    is_plain = kind in PLAIN  # a row of plain floats may be ragged: it may end inside a vector
-
-    @helper
-    def nbytes(weights: int) -> int:
-        return weights * block_bytes // block_weights
-
-    @helper
-    def decode_row(out: Floats, row: Bytes, length: int) -> None:
-        """It may write up to 31 zeros past `length`."""
-        sink, blocks = Copy(out), length // block_weights
-        for block in range(blocks):
-            sink = decode(row + block * block_bytes, sink)
-        if is_plain and length % GROUP:
-            decode(padded(row + blocks * block_bytes, nbytes(length % GROUP)), sink)
+    nbytes, decode_into = row_decoder(kind)
+    block_weights, block_bytes = block_size(kind)
+    is_plain = kind in PLAIN
 
     def embed(task: Task, out: Floats, table: Bytes, ids: Integers, tokens: int, dim: int) -> None:
         first, last = share(task, tokens)
         for token in range(first, last):
-            decode_row(task.scratch, table + ids[token] * nbytes(dim), dim)
+            decode_into(Copy(task.scratch), table + ids[token] * nbytes(dim), dim)
             copy(out + token * dim, task.scratch, dim)
 
     @helper
@@ -129,7 +112,7 @@ def kernels_for(kind: str) -> FormatKernels:
         if is_plain:
             return matrix + row * nbytes(inputs), apart * nbytes(inputs)
         for r in range(DOT_ROWS):
-            decode_row(room + r * inputs, matrix + (row + r * apart) * nbytes(inputs), inputs)
+            decode_into(Copy(room + r * inputs), matrix + (row + r * apart) * nbytes(inputs), inputs)
         return pointer_to(uint8, room), 4 * inputs
 
     def grouped_matmul(
@@ -163,38 +146,9 @@ def kernels_for(kind: str) -> FormatKernels:
                     for r in range(DOT_ROWS):
                         results[r * apart] = own[r]
         for row in range(first, last if is_plain and whole < inputs else first):  # the ends of ragged rows
-            decode_row(task.scratch, matrix + row * row_bytes + nbytes(whole), inputs - whole)
+            decode_into(Copy(task.scratch), matrix + row * row_bytes + nbytes(whole), inputs - whole)
             for member in range(count):
                 result, token = members[2 * member], members[2 * member + 1]
                 out[result * outputs + row] += dot(task.scratch, x + token * inputs + whole, inputs - whole)
 
-    def matmul(
-        task: Task, out: Floats, panels: Floats, weight: Bytes, tokens: int, outputs: int, inputs: int
-    ) -> None:
-        """A patch at a time. Meanwhile the memory fetches the rows that come next."""
-        begin, end = share(task, -(-outputs // TILE_ROWS))
-        patch, sums = task.scratch, task.scratch + PATCH_ROWS * PATCH_COLUMNS  # (panels, PATCH_ROWS, PANEL)
-        step = nbytes(4 * TILE_ROWS) // -(-tokens // PANEL) + 1
-        for first in range(begin * TILE_ROWS, end * TILE_ROWS, PATCH_ROWS):
-            rows = min(first + PATCH_ROWS, end * TILE_ROWS, outputs) - first
-            ahead = weight + (first + rows) * nbytes(inputs)
-            clear(sums, (tokens + PANEL - 1) // PANEL * PANEL * PATCH_ROWS)
-            for column in range(0, inputs, PATCH_COLUMNS):
-                depth = min(PATCH_COLUMNS, inputs - column)
-                for row in range(rows):
-                    stored = weight + nbytes((first + row) * inputs + column)
-                    decode_row(patch + row * PATCH_COLUMNS, stored, depth)
-                for token in range(0, tokens, PANEL):
-                    panel = panels + token * inputs + column * PANEL
-                    for row in range(0, rows, TILE_ROWS):
-                        at, a = sums + token * PATCH_ROWS + row * PANEL, patch + row * PATCH_COLUMNS
-                        if tokens - token > PANEL // 2:
-                            tile(at, a, rows - row, PATCH_COLUMNS, 1, panel, depth, ahead, step)
-                        else:
-                            half_tile(at, a, rows - row, PATCH_COLUMNS, 1, panel, depth, ahead, step)
-                        ahead = ahead + depth // 4 * step
-            for token in range(0, tokens, PANEL):
-                results = out + token * outputs + first
-                from_panel(results, sums + token * PATCH_ROWS, tokens - token, rows, outputs)
-
-    return FormatKernels(*(Kernel(f, kind) for f in (embed, matvec, expert_matvec, grouped_matmul, matmul)))
+    return FormatKernels(*(Kernel(f, kind) for f in (embed, matvec, expert_matvec, grouped_matmul)))

@@ -107,6 +107,16 @@ def in_memory(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def opaque(_: Any, pointer: Any) -> Any:
+    """The same address, but LLVM can no longer tell that it is the same each time."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.asm(ir.FunctionType(args[0].type, [args[0].type]), "", "=r,0", args, side_effect=True)
+
+    return pointer(pointer), write
+
+
+@intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
     """Ask for this memory now, so that it is in the cache when we get there. Any address is harmless."""
 

@@ -157,19 +157,37 @@ def partial_dot(_: Any, vector: Any, pointer: Any) -> Any:
     return Vector(types.float32, LANES)(vector, pointer), write
 
 
+def _multiply_pairs(builder: Any, a: Any, b: Any) -> Any:
+    """Multiply int16, and add neighbours as int32. LLVM sees that this is one instruction, `pmaddwd`."""
+    lanes = a.type.count
+    wide = ir.VectorType(I32, lanes)
+    products = builder.mul(builder.sext(fenced(builder, a), wide), builder.sext(b, wide))
+    return builder.add(*(shuffle(builder, products, products, range(i, lanes, 2)) for i in (0, 1)))
+
+
 @intrinsic
 def pair_products(_: Any, vector: Any, pointer: Any) -> Any:
-    """The same for int16, in eight sums. To multiply and add neighbours is one instruction, `pmaddwd`."""
-    wide = ir.VectorType(I32, 16)
+    """The same for int16, in eight sums."""
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        sums = []
-        for a, b in _in_step(builder, args[0], args[1], 16):
-            products = builder.mul(builder.sext(fenced(builder, a), wide), builder.sext(b, wide))
-            sums.append(builder.add(*(shuffle(builder, products, products, range(i, 16, 2)) for i in (0, 1))))
+        sums = [_multiply_pairs(builder, a, b) for a, b in _in_step(builder, args[0], args[1], 16)]
         return builder.sitofp(functools.reduce(builder.add, sums), ir.VectorType(F32, 8))
 
     return Vector(types.float32, 8)(vector, pointer), write
+
+
+@intrinsic
+def pair_fma(_: Any, pairs: Any, pair: Any, sums: Any) -> Any:
+    """`fma` for int32 that each hold two int16: add the dot product of each of `pairs` with one `pair`."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b, c = _operands(context, builder, signature, args)
+        halves = ir.VectorType(ir.IntType(16), 2 * sums.lanes)
+        return builder.add(
+            _multiply_pairs(builder, builder.bitcast(b, halves), builder.bitcast(a, halves)), c
+        )
+
+    return sums(pairs, pair, sums), write
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:

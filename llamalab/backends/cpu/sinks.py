@@ -6,6 +6,7 @@ than reading it. It multiplies their numbers with activations that have been rou
 
     sum(weight * x) = scale * x_scale * sum(number * x_number) + minimum * sum(x)
 
+`IntegerCopy` writes out the numbers, scales and minimums, for the same product with many tokens.
 Each function here returns the sink as it is afterwards.
 """
 
@@ -40,6 +41,12 @@ Sink: TypeAlias = Any
 
 class Copy(NamedTuple):
     out: Floats
+
+
+class IntegerCopy(NamedTuple):
+    numbers: Any  # int16
+    scales: Floats
+    minimums: Floats
 
 
 class Dot(NamedTuple):
@@ -83,8 +90,8 @@ def round_activations(task: Task, out: Floats, x: Floats, rows: int, width: int)
             sink.x_scales[group] = scale + x_sum * float32(0)  # NaN if an activation is infinite or NaN
 
 
-def by_sink(for_copy: Callable[..., Any], for_dot: Callable[..., Any]) -> Callable[..., Any]:
-    """One function for kernels to call, which becomes one of these two while they are compiled."""
+def by_sink(**versions: Callable[..., Any]) -> Callable[..., Any]:
+    """One function for kernels to call. While they are compiled, it becomes the version for their sink."""
 
     def function(*args: Any) -> Any:
         raise NotImplementedError("Only a kernel can call this.")
@@ -93,7 +100,7 @@ def by_sink(for_copy: Callable[..., Any], for_dot: Callable[..., Any]) -> Callab
         function, jit_options={"forceinline": True, "error_model": "numpy"}, strict=False, prefer_literal=True
     )
     def choose(sink: Sink, a: Any, b: Any, c: Any) -> Callable[..., Any]:
-        return for_copy if sink.instance_class is Copy else for_dot
+        return versions[sink.instance_class.__name__]
 
     return function
 
@@ -112,7 +119,7 @@ def _dot(sink: Dot, numbers: Vector, scale: Any, minimum: None) -> Dot:
 
 
 # feed_floats(sink, 32 floats, scale or None, None)
-feed_floats = by_sink(_copy, _dot)
+feed_floats = by_sink(Copy=_copy, Dot=_dot)
 
 
 def _copy_integers(sink: Copy, numbers: Vector, scale: Any, minimum: Any) -> Copy:
@@ -122,6 +129,17 @@ def _copy_integers(sink: Copy, numbers: Vector, scale: Any, minimum: Any) -> Cop
 def _copy_block(sink: Copy, numbers: Vector, scale: Any, offset: Any) -> Copy:
     zero, minimum = offset
     return feed_floats(sink, floats(widen(numbers)) - zero, scale, minimum)
+
+
+def _keep_group(sink: IntegerCopy, numbers: Vector, scale: Any, minimum: Any) -> IntegerCopy:
+    store(sink.numbers, numbers)
+    sink.scales[0], sink.minimums[0] = scale, float32(0) if minimum is None else minimum
+    return IntegerCopy(sink.numbers + lanes_of(numbers), sink.scales + 1, sink.minimums + 1)
+
+
+def _keep_block(sink: IntegerCopy, numbers: Vector, scale: Any, offset: Any) -> IntegerCopy:
+    zero, minimum = offset
+    return feed_group(sink, numbers - zero, scale, minimum)
 
 
 @helper
@@ -138,10 +156,10 @@ def _dot_block(sink: IntegerDot, numbers: Vector, scale: Any, offset: Any) -> In
 
 
 # feed_block(sink, 32 int16, scale, (zero, minimum or None)), where weight = scale * (number - zero) + minimum
-feed_block = by_sink(_copy_block, _dot_block)
+feed_block = by_sink(Copy=_copy_block, IntegerCopy=_keep_block, IntegerDot=_dot_block)
 
 
-def _keep_scales(sink: Copy, scales: Vector, minimums: Any, groups: Any) -> tuple[Copy, Floats]:
+def _keep_scales(sink: Sink, scales: Vector, minimums: Any, groups: Any) -> tuple[Sink, Floats]:
     return sink, in_memory(scales)
 
 
@@ -159,5 +177,5 @@ def _dot_group(sink: IntegerDot, numbers: Vector, scale: Any, minimum: Any) -> I
 # A super-block's eight scales and minimums are cheaper to deal with as vectors. So its decoder first calls
 # feed_scales(sink, scales, minimums or None, the groups that they cover) -> (sink, the scales to use),
 # and then, for each of those, feed_group(sink, 16 or 32 int16, scale, minimum or None).
-feed_scales = by_sink(_keep_scales, _join_scales)
-feed_group = by_sink(_copy_integers, _dot_group)
+feed_scales = by_sink(Copy=_keep_scales, IntegerCopy=_keep_scales, IntegerDot=_join_scales)
+feed_group = by_sink(Copy=_copy_integers, IntegerCopy=_keep_group, IntegerDot=_dot_group)

@@ -1,10 +1,11 @@
 """The innermost products, whose sums stay in the registers, and the panels that one of them needs."""
 
+import functools
 from typing import Any
 
 from numba import float32
 
-from llamalab.backends.cpu.compiling import Bytes, Floats, Kernel, Task, helper
+from llamalab.backends.cpu.compiling import Bytes, Floats, helper
 from llamalab.backends.cpu.hardware import DOT_ROWS, LANES, PANEL
 from llamalab.backends.cpu.memory import load, load_rows, pointer_to, prefetch, store, transpose_square
 from llamalab.backends.cpu.rows import clear
@@ -21,6 +22,7 @@ def _add_column(sums: Any, rows: Any, at: int, x: Any) -> Any:
     return s0, s1, s2, fma(x, a3[at], s3), fma(x, a4[at], s4), fma(x, a5[at], s5)
 
 
+@functools.cache
 def tile_of(width: int) -> Any:
     """`tile` for the first `width` tokens of a panel."""
 
@@ -53,7 +55,7 @@ def tile_of(width: int) -> Any:
     return tile
 
 
-tile, half_tile = tile_of(PANEL), tile_of(PANEL // 2)
+tile = tile_of(PANEL)
 
 
 @helper
@@ -80,13 +82,6 @@ def to_panel(panel: Floats, x: Floats, tokens: int, width: int, stride: int) -> 
 @helper
 def from_panel(x: Floats, panel: Floats, tokens: int, width: int, stride: int) -> None:
     transpose(x, stride, panel, PANEL, width, min(tokens, PANEL))
-
-
-@Kernel
-def make_panels(task: Task, out: Floats, x: Floats, tokens: int, inputs: int) -> None:
-    """(tokens, inputs) -> (panels, inputs, PANEL). A task is one panel."""
-    first = task.number * PANEL
-    to_panel(out + first * inputs, x + first * inputs, tokens - first, inputs, inputs)
 
 
 @helper

@@ -11,6 +11,7 @@ from llamalab.backends.contract import Step
 from llamalab.backends.cpu import backend as cpu
 from llamalab.backends.cpu import pool
 from llamalab.backends.cpu.decoders import DECODERS, IN_INTEGERS
+from llamalab.backends.cpu.hardware import MULTIPLIES_PAIRS
 from llamalab.backends.layout import Layout, Span, keys_and_values
 from llamalab.files import blocks
 from llamalab.files.tensor import Tensor
@@ -43,8 +44,8 @@ def test_each_format_against_gguf(kind):
             assert distance(OPS.matmul(x, weight), x.astype(np.float64) @ values.T) < 1e-5
 
 
-def replayed_matvec(x, weight):
-    step = Step({"x": x}, (Span(np.zeros(1), 1, 0, 1),))
+def replayed_matmul(x, weight):
+    step = Step({"x": x}, (Span(np.zeros(1), len(x), 0, len(x)),))
     return cpu.NumbaBackend().runner(lambda ops, inputs, _: ops.matmul(inputs["x"], weight), Layout([], 1))(
         step
     )
@@ -52,15 +53,19 @@ def replayed_matvec(x, weight):
 
 @pytest.mark.parametrize("kind", IN_INTEGERS)
 def test_a_replay_multiplies_in_integers_by_activations_of_16_bits(kind):
-    weight, values = random_matrix(kind, 211, 768)
-    x = normal(24, 32) * np.linspace(0, 9, 24, dtype=np.float32)[:, None]  # each group has a scale of its own
-    scales = np.maximum(np.abs(x).max(axis=1, keepdims=True), 1e-30) / 32767
-    x, rounded = x.reshape(1, -1), (np.rint(x / scales) * scales).reshape(1, -1).astype(np.float64)
-    ours = replayed_matvec(x, weight)
-    assert distance(ours, rounded @ values.T) < 1e-5 and distance(ours, x @ values.T) < 1e-4
-    for broken in (np.nan, np.inf):
-        x[0, 99] = broken
-        assert np.isnan(replayed_matvec(x, weight)).all()
+    weight, values = random_matrix(kind, 211, columns := 768 if kind.endswith(("K", "XS")) else 800)
+    for tokens in (1, 21, 67) if MULTIPLIES_PAIRS else (1,):
+        x = normal(tokens, columns // 32, 32)
+        x *= np.linspace(0, 9, columns // 32, dtype=np.float32)[:, None]  # each group has a scale of its own
+        scales = np.maximum(np.abs(x).max(axis=2, keepdims=True), 1e-30) / 32767
+        x, rounded = x.reshape(tokens, -1), (np.rint(x / scales) * scales).reshape(tokens, -1)
+        ours = replayed_matmul(x, weight)
+        assert distance(ours, rounded.astype(np.float64) @ values.T) < 1e-5
+        assert distance(ours, x @ values.T) < 1e-4
+        for broken in (np.nan, np.inf):
+            x[-1, 99] = broken
+            ours = replayed_matmul(x, weight)
+            assert np.isnan(ours[-1]).all() and np.isfinite(ours[:-1]).all()
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 5, 7, 21, 67])
