@@ -4,6 +4,9 @@ The tasks of all the jobs are numbered in one run. A thread takes the next numbe
 as at a ticket machine, waits until the tasks that come before its job are done, and calls the kernel.
 No task belongs to any thread, so a fast core does more of them, and one thread alone can do them all.
 
+A job of one small task, such as a token's RMSNorm, has no ticket. It is an *epilogue*: whichever thread is
+the last to finish the jobs before it goes straight on with it, which saves a wait.
+
 The threads are Python's own, and let go of the GIL while they work. Numba's `prange` would do too, but
 its threading layers end the process on a second caller, or after a fork.
 """
@@ -22,7 +25,7 @@ import numpy as np
 from numba import float32, int64, types
 
 from llamalab._interrupts import uninterrupted
-from llamalab.backends.cpu.compiling import Integers, call, compile_cached, helper
+from llamalab.backends.cpu.compiling import Floats, Integers, call, compile_cached, helper
 from llamalab.backends.cpu.memory import (
     fetch_add,
     pointer_at,
@@ -70,6 +73,16 @@ def wait_for_turn(run: Integers, job: Integers, number: int, give_way: int) -> N
         spins = pause(spins, give_way)
 
 
+@helper
+def do_epilogues(job: Integers, scratch: Floats) -> None:
+    until = job[UNTIL]
+    while job[FIRST] < until:
+        job = job + ROW
+    while job[TASKS] == 0:
+        call(job[KERNEL], (job + ARGUMENTS, 0, 1, scratch))
+        job = job + ROW
+
+
 def work(run: Integers, thread: int, budget: int, give_way: int) -> int:
     """Do tasks until none is left, or until `budget` is spent. Returns whether some may be left."""
     job = pointer_to(int64, pointer_at(run[TABLE]))
@@ -83,6 +96,7 @@ def work(run: Integers, thread: int, budget: int, give_way: int) -> int:
         wait_for_turn(run, job, ticket - job[FIRST], give_way)
         call(job[KERNEL], (job + ARGUMENTS, ticket - job[FIRST], job[TASKS], scratch))
         if fetch_add(run + DONE, 1) + 1 == job[UNTIL]:
+            do_epilogues(job, scratch)
             write_shared(run + OPEN, job[UNTIL])
         budget -= job[COST]
     return 1

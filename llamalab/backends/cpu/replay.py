@@ -27,19 +27,22 @@ def aligned(length: int) -> np.ndarray:
 
 
 class Table:
-    """Jobs as rows of 64-bit words."""
+    """Jobs as rows of 64-bit words. One more row marks the end."""
 
     def __init__(self, jobs: list[Job], threads: int) -> None:
-        self.rows = np.zeros((len(jobs), ROW), np.int64)
-        self.tasks = after = 0
-        for row, job in zip(self.rows, jobs, strict=True):
-            after = self.tasks if job.waits else after
-            words = [job.kernel.address, job.tasks, self.tasks, after, 0, job.cost // job.tasks, *job.weights]
+        self.rows = rows = np.zeros((len(jobs) + 1, ROW), np.int64)
+        self.tasks, after, is_epilogue = 0, 0, False
+        for row, job in zip(rows, jobs, strict=False):
+            after = self.tasks if job.waits or is_epilogue else after
+            is_epilogue = job.tasks == 1 and after == self.tasks > 0
+            tickets = 0 if is_epilogue else job.tasks
+            words = [job.kernel.address, tickets, self.tasks, after, 0, job.cost // job.tasks, *job.weights]
             words += job.kernel.words(job.arguments)
             row[: len(words)] = words
-            self.tasks += job.tasks
-        stages = np.append(self.rows[:, AFTER], self.tasks)
-        self.rows[:, UNTIL] = stages[np.searchsorted(stages, self.rows[:, AFTER], side="right")]
+            self.tasks += tickets
+        rows[-1, [TASKS, FIRST, AFTER]] = 1, self.tasks, self.tasks
+        stages = np.append(rows[:, AFTER], self.tasks)
+        rows[:, UNTIL] = stages[np.searchsorted(rows[:, AFTER], rows[:, AFTER], side="right")]
         # Waking a thread takes longer than a small piece of work does.
         threads = threads if sum(job.cost for job in jobs) > 500_000 else 1
         each = max((job.scratch for job in jobs), default=0) // 16 * 16 + 16
@@ -48,10 +51,11 @@ class Table:
     def only(self, chosen: np.ndarray) -> "Table":
         """The jobs where `chosen` is true, one after another, so that they can be timed on their own."""
         part = copy.copy(self)
-        part.rows = rows = self.rows[chosen]
+        part.rows = rows = self.rows[np.append(chosen, True)]
+        rows[:, TASKS] = np.maximum(rows[:, TASKS], 1)
         rows[:, UNTIL] = np.cumsum(rows[:, TASKS])
         rows[:, FIRST] = rows[:, AFTER] = rows[:, UNTIL] - rows[:, TASKS]
-        part.tasks = int(rows[-1, UNTIL])
+        part.tasks = int(rows[-1, FIRST])
         return part
 
     def run(self) -> None:
