@@ -44,7 +44,7 @@ TABLE, TICKETS, THREADS, SCRATCH, EACH, TAKEN, JOINED, DONE, OPEN, RUN = *range(
 POSTED, NUMBER, VISITORS, BOARD = 0, 1, 24, 40
 
 WORK_BETWEEN_INTERRUPTS = 10**9  # multiplications: some hundredths of a second
-SPINS, YIELDS = 20_000, 2_000  # of a thread that waits: some microseconds, and then a millisecond or so
+SPINS, YIELDS = 20_000, 10_000  # of a thread that waits: some microseconds, and then some milliseconds
 READ_WHILE_WAITING = 2**17  # bytes
 
 # The address of the system's function for letting another thread have this core.
