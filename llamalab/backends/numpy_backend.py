@@ -1,6 +1,7 @@
 """The backend that steps through reference.py."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 
 from llamalab.backends import reference
 from llamalab.backends.contract import Backend
@@ -8,19 +9,19 @@ from llamalab.backends.layout import Stored
 from llamalab.backends.operations import OPERATIONS, Value
 
 
-class ReferenceOps:
+def checked(op: str) -> Callable[..., Value]:
     """Checks the shapes, and shows reference.py a part of the cache as an array."""
+    operation, function = OPERATIONS[op], getattr(reference, op)
 
-    def __getattr__(self, op: str) -> Callable[..., Value]:
-        function = getattr(reference, op)
+    def call(*args: Value) -> Value:
+        operation.shape(*args)
+        if operation.writes:
+            args = tuple(arg.view() if isinstance(arg, Stored) else arg for arg in args)
+        return function(*args)
 
-        def call(*args: Value) -> Value:
-            OPERATIONS[op].shape(*args)
-            return function(*(arg.view() if isinstance(arg, Stored) else arg for arg in args))
-
-        return call
+    return call
 
 
 class NumpyBackend(Backend):
     name = "numpy"
-    ops = ReferenceOps()
+    ops = SimpleNamespace(**{op: checked(op) for op in OPERATIONS})

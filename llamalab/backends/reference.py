@@ -17,14 +17,17 @@ def embed(table: Tensor, ids: np.ndarray) -> Array:
 
 def rmsnorm(x: Array, weight: Array, eps: float) -> Array:
     """Divide each row of `x` by its root mean square, then multiply each column by its `weight`."""
-    root_mean_square = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps)  # (tokens, 1)
-    return x / root_mean_square * weight  # (tokens, dim)
+    mean_square = (x * x).sum(axis=-1, keepdims=True) / x.shape[-1]  # (tokens, 1)
+    return x / np.sqrt(mean_square + eps) * weight  # (tokens, dim)
 
 
 def matmul(x: Array, weight: Tensor) -> Array:
     """`x @ weight.T`, a tile of rows at a time, so that the whole matrix never exists in float32."""
     x, widen = widening_for(x, weight)
-    return np.hstack([x @ widen(rows).T for rows in tiles(weight)])  # (tokens, outputs)
+    out = np.empty((len(x), weight.shape[0]), np.float32)  # (tokens, outputs)
+    for rows, stored in tiles(weight):
+        np.matmul(x, widen(stored).reshape(-1, x.shape[1]).T, out=out[:, rows])
+    return out
 
 
 def add(x: Array, y: Array) -> Array:
@@ -43,9 +46,9 @@ def rope(x: Array, cos: Array, sin: Array, pairing: Pairing) -> Array:
     else:  # NeoX's, and Hugging Face's `rotate_half`
         first, second = slice(0, pairs), slice(pairs, 2 * pairs)
     cos, sin = cos[:, None], sin[:, None]  # (tokens, 1, pairs): all heads turn alike
-    out = x.copy()
-    out[..., first] = x[..., first] * cos - x[..., second] * sin
-    out[..., second] = x[..., first] * sin + x[..., second] * cos
+    a, b, out = x[..., first], x[..., second], x.copy()
+    out[..., first] = a * cos - b * sin
+    out[..., second] = a * sin + b * cos
     return out  # (tokens, heads, head_size)
 
 

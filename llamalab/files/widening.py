@@ -1,33 +1,38 @@
 """A matrix as float32, a few rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from llamalab.files.blocks import DECODERS, Array
+from llamalab.files.blocks import DECODERS, Array, Bytes
 from llamalab.files.tensor import BLOCKS, Tensor, stored_rows
 
 TILE = 2**20  # weights: they fit in the CPU's cache, and keep BLAS busy
 _all_finite: WeakKeyDictionary[Tensor, bool] = WeakKeyDictionary()
 
 
-def widened_rows(matrix: Tensor, which: np.ndarray | slice) -> Array:
-    rows, (weights, nbytes) = stored_rows(matrix)[which], BLOCKS[matrix.type]
-    return DECODERS[matrix.type](rows if weights == 1 else rows.reshape(-1, nbytes)).reshape(len(rows), -1)
+def widened_rows(matrix: Tensor, which: np.ndarray) -> Array:
+    return DECODERS[matrix.type](_blocks(matrix, stored_rows(matrix)[which])).reshape(len(which), -1)
 
 
-def tiles(matrix: Tensor) -> list[slice]:
-    """Every type is cut alike, so that F16 weights and their F32 copies are summed in the same order."""
-    height = max(TILE // matrix.shape[1], 1)
-    return [slice(start, start + height) for start in range(0, matrix.shape[0], height)]
+def tiles(matrix: Tensor) -> Iterator[tuple[slice, Bytes]]:
+    """Which rows, and their blocks. All types are cut alike, so F16 weights and F32 copies sum alike too."""
+    rows, height = stored_rows(matrix), max(TILE // matrix.shape[1], 1)
+    for start in range(0, len(rows), height):
+        yield slice(start, start + height), _blocks(matrix, rows[start : start + height])
 
 
-def widening_for(x: Array, matrix: Tensor) -> tuple[Array, Callable[[slice], Array]]:
-    """`x`, and what widens rows to multiply it by. A factor may move from those to `x`, which is smaller."""
+def widening_for(x: Array, matrix: Tensor) -> tuple[Array, Callable[[Bytes], Array]]:
+    """`x`, and what widens blocks to multiply it by. A factor may move from those to the smaller `x`."""
     if matrix.type == "F16" and _finite_halves(matrix) and np.abs(x).max() < 2**16:
-        return x * np.float32(2.0**112), lambda rows: _shift_halves(stored_rows(matrix)[rows])
-    return x, lambda rows: widened_rows(matrix, rows)
+        return x * np.float32(2.0**112), _shift_halves
+    return x, DECODERS[matrix.type]
+
+
+def _blocks(matrix: Tensor, rows: Bytes) -> Bytes:
+    weights, nbytes = BLOCKS[matrix.type]
+    return rows if weights == 1 else rows.reshape(-1, nbytes)
 
 
 def _shift_halves(rows: np.ndarray) -> Array:

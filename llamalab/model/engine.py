@@ -63,7 +63,8 @@ class Engine:
 
     @property
     def ops(self) -> Ops:
-        return ReplacedOps(self.backend, self.config, self.replacements)
+        replacements = self.replacements
+        return ReplacedOps(self.backend, self.config, replacements) if replacements else self.backend.ops
 
     def new_cache(self, context: int | None = None) -> Cache:
         context = context or self.config.context
@@ -150,7 +151,7 @@ class Engine:
         longest = max(step.spans, key=lambda span: span.tokens)
         if self.edits and longest.tokens > self.backend.chunk:
             require_trace_memory(self.value_shapes(longest.tokens, longest.start), kept)
-        see = Tracer(self.backend, self.config, step, self.edits, kept)
+        see = Tracer(self.backend, self.config, step, self.edits, kept) if self.edits or kept else unwatched
         return step_through(self.backend, self.ops, self.forward(see), self.layout, step)
 
     def value_shapes(self, tokens: int = 1, start: int = 0) -> dict[str, tuple[int, ...]]:
