@@ -55,6 +55,14 @@ def to_bits(_: Any, value: Any) -> Any:
 
 
 @intrinsic
+def as_words(_: Any, vector: Any) -> Any:
+    """Each two bytes as one int16, of which the second is the high byte."""
+    kind = ir.VectorType(ir.IntType(16), vector.lanes // 2)
+    signature = Vector(types.int16, kind.count)(vector)
+    return signature, lambda _, builder, __, args: fenced(builder, builder.bitcast(args[0], kind))
+
+
+@intrinsic
 def low_16_bits(_: Any, vector: Any) -> Any:
     """Of each float32, as an int16."""
     wide, narrow = (ir.VectorType(ir.IntType(bits), vector.lanes) for bits in (32, 16))

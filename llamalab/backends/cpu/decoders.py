@@ -10,7 +10,7 @@ from typing import Any
 
 from numba import float32, int8, uint8, uint16
 
-from llamalab.backends.cpu.compiling import Bytes, Floats, helper
+from llamalab.backends.cpu.compiling import Bytes, helper
 from llamalab.backends.cpu.conversions import (
     constant,
     floats,
@@ -23,7 +23,7 @@ from llamalab.backends.cpu.conversions import (
 )
 from llamalab.backends.cpu.memory import in_memory, load, padded
 from llamalab.backends.cpu.simd import join, look_up
-from llamalab.backends.cpu.sinks import GROUP, Sink, Vector, feed_block, feed_floats, feed_group, feed_scales
+from llamalab.backends.cpu.sinks import GROUP, Sink, Vector, feed_block, feed_floats, feed_group, feed_halves, feed_scales
 from llamalab.files.blocks import IQ4_LEVELS
 from llamalab.files.tensor import BLOCKS, stored_bytes
 
@@ -130,24 +130,17 @@ def q5_k(block: Bytes, sink: Sink) -> Sink:
 
 @helper
 def q6_k(block: Bytes, sink: Sink) -> Sink:
-    """Each 16 numbers have a scale of their own, so they are fed 16 at a time."""
+    """Each 16 numbers have a scale of their own."""
     for side in range(2):
         own_scales = floats(widen(load(block + 192 + 8 * side, int8, 8))) * half(block + 208)
         sink, scales = feed_scales(sink, own_scales, None, 4)
         a, b = load(block + 64 * side, int8, GROUP), load(block + 64 * side + GROUP, int8, GROUP)
         top = load(block + 128 + 32 * side, int8, GROUP)
-        sink = six_bits(sink, a & 15 | top << 4 & 48, scales)
-        sink = six_bits(sink, b & 15 | top << 2 & 48, scales + 2)
-        sink = six_bits(sink, a >> 4 | top & 48, scales + 4)
-        sink = six_bits(sink, b >> 4 | top >> 2 & 48, scales + 6)
+        sink = feed_halves(sink, (a & 15 | top << 4 & 48) - 32, scales, None)
+        sink = feed_halves(sink, (b & 15 | top << 2 & 48) - 32, scales + 2, None)
+        sink = feed_halves(sink, (a >> 4 | top & 48) - 32, scales + 4, None)
+        sink = feed_halves(sink, (b >> 4 | top >> 2 & 48) - 32, scales + 6, None)
     return sink
-
-
-@helper
-def six_bits(sink: Sink, numbers: Vector, scales: Floats) -> Sink:
-    centred = in_memory(numbers - 32)
-    sink = feed_group(sink, widen_to_16(load(centred, int8, 16)), scales[0], None)
-    return feed_group(sink, widen_to_16(load(centred + 16, int8, 16)), scales[1], None)
 
 
 @helper

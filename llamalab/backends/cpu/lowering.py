@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from llamalab.backends.cpu import attention, caches, deltanet, experts, kernels, tiles
-from llamalab.backends.cpu.decoders import IN_INTEGERS
+from llamalab.backends.cpu.decoders import IN_INTEGERS, SHORT_GROUPS
 from llamalab.backends.cpu.hardware import DOT_ROWS, MULTIPLIES_PAIRS, PANEL
 from llamalab.backends.cpu.jobs import JobList
 from llamalab.backends.cpu.matmul import kernels_for
@@ -55,17 +55,18 @@ class Lowering(JobList):
     def rounds_for(self, weight: Tensor) -> bool:
         return self.may_round and weight.type in IN_INTEGERS and math.prod(weight.shape) >= WORTH_ROUNDING
 
-    def rounded(self, x: Value) -> Value:
-        rounded = self.buffer("rounded", _size(x))
-        if not self.is_prepared("rounded", x):
-            self.small_job(round_activations, rounded, x, *_rows_and_width(x))
+    def rounded(self, x: Value, for_halves: bool = False) -> Value:
+        name = "rounded for halves" if for_halves else "rounded"
+        rounded = self.buffer(name, _size(x))
+        if not self.is_prepared(name, x):
+            self.small_job(round_activations, rounded, x, *_rows_and_width(x), for_halves)
         return rounded
 
     def for_matvec(self, x: Value, weight: Tensor) -> Value:
         """`x` as a matvec on this weight takes it, or None if that would round it and it must stay exact."""
         if weight.type not in IN_INTEGERS:
             return x
-        return self.rounded(x) if self.rounds_for(weight) else None
+        return self.rounded(x, weight.type in SHORT_GROUPS) if self.rounds_for(weight) else None
 
     def streaming_tasks(self, weights: int) -> int:
         """Several for each thread where they are not too short, so that a slow core can take fewer."""

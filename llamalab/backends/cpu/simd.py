@@ -269,9 +269,16 @@ def look_up(_: Any, table: Any, indices: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def stretched(_: Any, vector: Any, count: Any) -> Any:
-    """The first `count` lanes, each repeated so that they fill the vector."""
-    lanes = [lane * count.literal_value // vector.lanes for lane in range(vector.lanes)]
-    return vector(vector, count), lambda _, builder, __, args: shuffle(builder, args[0], args[0], lanes)
+    """Each lane repeated, so that there are `count` in all."""
+    lanes = [lane * vector.lanes // count.literal_value for lane in range(count.literal_value)]
+    signature = Vector(vector.dtype, len(lanes))(vector, count)
+    return signature, lambda _, builder, __, args: shuffle(builder, args[0], args[0], lanes)
+
+
+@intrinsic
+def evens_first(_: Any, vector: Any) -> Any:
+    lanes = [*range(0, vector.lanes, 2), *range(1, vector.lanes, 2)]
+    return vector(vector), lambda _, builder, __, args: shuffle(builder, args[0], args[0], lanes)
 
 
 @intrinsic

@@ -13,17 +13,19 @@ Each function here returns the sink as it is afterwards.
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from numba import float32, int16
+from numba import float32, int8, int16
 from numba.extending import overload
 
 from llamalab.backends.cpu.compiling import Floats, Kernel, Task, helper, share
-from llamalab.backends.cpu.conversions import floats, low_16_bits, widen
+from llamalab.backends.cpu.conversions import as_words, floats, low_16_bits, widen, widen_to_16
 from llamalab.backends.cpu.hardware import LANES
 from llamalab.backends.cpu.memory import in_memory, load, pointer_to, store
 from llamalab.backends.cpu.simd import (
+    evens_first,
     fma,
     full,
     greatest,
+    join,
     lanes_of,
     larger,
     pair_products,
@@ -73,8 +75,11 @@ def new_integer_dot(rounded: Floats, width: int) -> IntegerDot:
 
 
 @Kernel
-def round_activations(task: Task, out: Floats, x: Floats, rows: int, width: int) -> None:
-    """Each row becomes its int16 numbers, then its groups' scales, then their sums. It keeps its length."""
+def round_activations(task: Task, out: Floats, x: Floats, rows: int, width: int, for_halves: int) -> None:
+    """Each row becomes its int16 numbers, then its groups' scales, then their sums. It keeps its length.
+
+    `for_halves` gives the numbers the order, and the scales the factor, that `_dot_halves` needs.
+    """
     first, last = share(task, rows * width // GROUP)
     groups = width // GROUP
     for row in range(first // groups, -(-last // groups)):
@@ -85,8 +90,10 @@ def round_activations(task: Task, out: Floats, x: Floats, rows: int, width: int)
             # A float32 of this size has no bits for a fraction, so the sum is rounded, and its last bits
             # are the number.
             shifted = values * (float32(1) / scale) + ROUNDER
-            store(sink.x + group * GROUP, low_16_bits(shifted))
+            numbers = low_16_bits(shifted)
+            store(sink.x + group * GROUP, evens_first(numbers) if for_halves else numbers)
             sink.x_sums[group] = x_sum = total(shifted - ROUNDER) * scale
+            scale *= float32(1 / 256 if for_halves else 1)
             sink.x_scales[group] = scale + x_sum * float32(0)  # NaN if an activation is infinite or NaN
 
 
@@ -165,7 +172,7 @@ def _keep_scales(sink: Sink, scales: Vector, minimums: Any, groups: Any) -> tupl
 
 def _join_scales(sink: IntegerDot, scales: Vector, minimums: Any, groups: Any) -> tuple[IntegerDot, Floats]:
     sums = sink.sums if minimums is None else fma(load(sink.x_sums, float32, SUMS), minimums, sink.sums)
-    both = in_memory(scales * stretched(load(sink.x_scales, float32, SUMS), groups))
+    both = in_memory(scales * stretched(load(sink.x_scales, float32, groups), SUMS))
     return IntegerDot(sink.x, sink.x_scales + groups, sink.x_sums + groups, sums), both
 
 
@@ -179,3 +186,24 @@ def _dot_group(sink: IntegerDot, numbers: Vector, scale: Any, minimum: Any) -> I
 # and then, for each of those, feed_group(sink, 16 or 32 int16, scale, minimum or None).
 feed_scales = by_sink(Copy=_keep_scales, IntegerCopy=_keep_scales, IntegerDot=_join_scales)
 feed_group = by_sink(Copy=_copy_integers, IntegerCopy=_keep_group, IntegerDot=_dot_group)
+
+
+def _copy_halves(sink: Sink, numbers: Vector, scales: Floats, minimum: None) -> Sink:
+    both = in_memory(numbers)
+    sink = feed_group(sink, widen_to_16(load(both, int8, 16)), scales[0], None)
+    return feed_group(sink, widen_to_16(load(both + 16, int8, 16)), scales[1], None)
+
+
+def _dot_halves(sink: IntegerDot, numbers: Vector, scales: Floats, minimum: None) -> IntegerDot:
+    """The even bytes, and then the odd ones, become the high bytes of int16. So they are 256 times too large.
+
+    But no byte leaves its place: the first half's products end in the first four sums, under one scale.
+    """
+    words = as_words(numbers)
+    products = pair_products(join(words << 8, words & -256), sink.x)
+    sums = fma(products, stretched(load(scales, float32, 2), SUMS), sink.sums)
+    return IntegerDot(sink.x + GROUP, sink.x_scales, sink.x_sums, sums)
+
+
+# feed_halves(sink, 32 int8 of up to seven bits, the address of a scale for each 16, None)
+feed_halves = by_sink(Copy=_copy_halves, IntegerCopy=_copy_halves, IntegerDot=_dot_halves)
