@@ -4,12 +4,12 @@ import math
 import struct
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from llamalab.exercises.checker.exercise import Exercise
+from llamalab.exercises.lessons.borrowing import words_in
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -41,23 +41,9 @@ def _half(
     return sign * 2.0 ** (exponent - bias) * (one + mantissa / steps)
 
 
-def _words(thing: Any, scope: dict[str, Any], seen: set[str]) -> Iterator[str]:
-    """The names and strings in a function, and in the helpers and constants that it takes from `scope`."""
-    if isinstance(thing, FunctionType) and thing.__globals__ is scope:
-        yield from _words(thing.__code__, scope, seen)
-    elif isinstance(thing, CodeType):
-        names = set(thing.co_names) - seen
-        seen |= names
-        yield from names
-        for part in (*thing.co_consts, *map(scope.get, names)):
-            yield from _words(part, scope, seen)
-    elif isinstance(thing, str | np.dtype | struct.Struct):
-        yield thing.format if isinstance(thing, struct.Struct) else str(thing)
-
-
 def _by_hand(function: Callable[[int], Any], bits: int) -> Any:
     """The answer, unless it has a library read the bytes as a half. It may still build an F32's bits."""
-    value, words = function(bits), set(_words(function, getattr(function, "__globals__", {}), set()))
+    value, words = function(bits), set(words_in(function, getattr(function, "__globals__", {}), set()))
     reads_bytes = words & {"view", "frombuffer", "unpack", "unpack_from"}
     as_half = {word.lstrip("<>=!@") for word in words} & {"float16", "half", "f2", "e"}
     return "a library's answer" if reads_bytes and as_half else value
