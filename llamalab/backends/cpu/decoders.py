@@ -23,7 +23,16 @@ from llamalab.backends.cpu.conversions import (
 )
 from llamalab.backends.cpu.memory import in_memory, load, padded
 from llamalab.backends.cpu.simd import join, look_up
-from llamalab.backends.cpu.sinks import GROUP, Sink, Vector, feed_block, feed_floats, feed_group, feed_halves, feed_scales
+from llamalab.backends.cpu.sinks import (
+    GROUP,
+    Sink,
+    Vector,
+    feed_block,
+    feed_floats,
+    feed_group,
+    feed_halves,
+    feed_scales,
+)
 from llamalab.files.blocks import IQ4_LEVELS
 from llamalab.files.tensor import BLOCKS, stored_bytes
 
