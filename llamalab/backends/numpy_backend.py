@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import cast
 
 from llamalab.backends import reference
 from llamalab.backends.contract import Backend
 from llamalab.backends.layout import Stored
-from llamalab.backends.operations import OPERATIONS, Value
+from llamalab.backends.operations import OPERATIONS, Ops, Value
 
 
 def checked(op: str) -> Callable[..., Value]:
@@ -24,4 +25,4 @@ def checked(op: str) -> Callable[..., Value]:
 
 class NumpyBackend(Backend):
     name = "numpy"
-    ops = SimpleNamespace(**{op: checked(op) for op in OPERATIONS})
+    ops = cast(Ops, SimpleNamespace(**{op: checked(op) for op in OPERATIONS}))

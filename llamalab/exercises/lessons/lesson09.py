@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from llamalab.exercises.checker.exercise import Exercise
 from llamalab.exercises.lessons.borrowing import words_in
 
