@@ -22,7 +22,7 @@ from llamalab.backends.cpu.conversions import (
     widen_to_16,
 )
 from llamalab.backends.cpu.memory import in_memory, load, padded
-from llamalab.backends.cpu.simd import join, look_up
+from llamalab.backends.cpu.simd import evens_first, join, look_up
 from llamalab.backends.cpu.sinks import (
     GROUP,
     Sink,
@@ -113,7 +113,7 @@ def scales_and_minimums(block: Bytes) -> tuple[Vector, Vector]:
 @helper
 def q4_k(block: Bytes, sink: Sink) -> Sink:
     own_scales, all_minimums = scales_and_minimums(block)
-    (sink, scales), minimums = feed_scales(sink, own_scales, all_minimums, 8), in_memory(all_minimums)
+    (sink, scales), minimums = feed_scales(sink, own_scales, all_minimums, None), in_memory(all_minimums)
     for group in range(0, 8, 2):
         a, b = sixteen(block + 16 + 16 * group), sixteen(block + 32 + 16 * group)
         sink = feed_group(sink, join(a & 15, b & 15), scales[group], minimums[group])
@@ -124,7 +124,7 @@ def q4_k(block: Bytes, sink: Sink) -> Sink:
 @helper
 def q5_k(block: Bytes, sink: Sink) -> Sink:
     own_scales, all_minimums = scales_and_minimums(block)
-    (sink, scales), minimums = feed_scales(sink, own_scales, all_minimums, 8), in_memory(all_minimums)
+    (sink, scales), minimums = feed_scales(sink, own_scales, all_minimums, None), in_memory(all_minimums)
     top = load(block + 16, uint8, GROUP)
     for group in range(0, 8, 2):
         packed = load(block + 48 + 16 * group, uint8, GROUP)
@@ -141,14 +141,14 @@ def q5_k(block: Bytes, sink: Sink) -> Sink:
 def q6_k(block: Bytes, sink: Sink) -> Sink:
     """Each 16 numbers have a scale of their own."""
     for side in range(2):
-        own_scales = floats(widen(load(block + 192 + 8 * side, int8, 8))) * half(block + 208)
-        sink, scales = feed_scales(sink, own_scales, None, 4)
+        own_scales = floats(widen(evens_first(load(block + 192 + 8 * side, int8, 8)))) * half(block + 208)
+        sink, scales = feed_scales(sink, own_scales, own_scales * -32, None)
         a, b = load(block + 64 * side, int8, GROUP), load(block + 64 * side + GROUP, int8, GROUP)
         top = load(block + 128 + 32 * side, int8, GROUP)
-        sink = feed_halves(sink, (a & 15 | top << 4 & 48) - 32, scales, None)
-        sink = feed_halves(sink, (b & 15 | top << 2 & 48) - 32, scales + 2, None)
-        sink = feed_halves(sink, (a >> 4 | top & 48) - 32, scales + 4, None)
-        sink = feed_halves(sink, (b >> 4 | top >> 2 & 48) - 32, scales + 6, None)
+        sink = feed_halves(sink, a & 15 | top << 4 & 48, scales, 0)
+        sink = feed_halves(sink, b & 15 | top << 2 & 48, scales, 1)
+        sink = feed_halves(sink, a >> 4 | top & 48, scales, 2)
+        sink = feed_halves(sink, b >> 4 | top >> 2 & 48, scales, 3)
     return sink
 
 

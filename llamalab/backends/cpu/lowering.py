@@ -101,7 +101,7 @@ class Lowering(JobList):
             panels = self.buffer("panels", count * PANEL * inputs)
             is_rounded = MULTIPLIES_PAIRS and self.rounds_for(weight)
             if not self.is_prepared("panels", x, is_rounded):
-                used = inputs // 2 + 2 * inputs // GROUP if is_rounded else inputs
+                used = inputs // 2 + 3 * inputs // GROUP if is_rounded else inputs
                 args = panels, self.rounded(x) if is_rounded else x, tokens, inputs, used
                 self.job(make_panels, *args, tasks=count, cost=8 * tokens * used)
             tasks = self.even(min(outputs / PATCH_ROWS, cost / MATMUL_TASK))

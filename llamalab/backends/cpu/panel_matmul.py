@@ -17,7 +17,7 @@ from llamalab.backends.cpu.hardware import PANEL
 from llamalab.backends.cpu.memory import load, opaque, pointer_to, prefetch, store
 from llamalab.backends.cpu.rows import clear
 from llamalab.backends.cpu.simd import fma, pair_fma
-from llamalab.backends.cpu.sinks import GROUP, Copy, IntegerCopy
+from llamalab.backends.cpu.sinks import GROUP, HALF, Copy, IntegerCopy
 from llamalab.backends.cpu.tiles import TILE_ROWS, from_panel, tile_of, to_panel
 
 PATCH_ROWS, PATCH_COLUMNS = 96, 256
@@ -65,7 +65,7 @@ def integer_product(kind: str, width: int) -> Any:
     ) -> None:
         numbers = panel + column // 2 * PANEL  # as `round_activations` has them, but on their side
         x_scales = panel + (inputs // 2 + column // GROUP) * PANEL
-        x_sums, zeros = x_scales + inputs // GROUP * PANEL, load(out, int32, width) & 0
+        x_sums, zeros = x_scales + inputs // HALF * PANEL, load(out, int32, width) & 0
         for group in range(depth // 2 // pairs):
             s0 = s1 = s2 = s3 = s4 = s5 = zeros
             for k in range(group * pairs, (group + 1) * pairs):

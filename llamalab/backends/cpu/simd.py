@@ -268,11 +268,11 @@ def look_up(_: Any, table: Any, indices: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def stretched(_: Any, vector: Any, count: Any) -> Any:
-    """Each lane repeated, so that there are `count` in all."""
-    lanes = [lane * vector.lanes // count.literal_value for lane in range(count.literal_value)]
-    signature = Vector(vector.dtype, len(lanes))(vector, count)
-    return signature, lambda _, builder, __, args: shuffle(builder, args[0], args[0], lanes)
+def spread_in_halves(_: Any, vector: Any, lane: Any) -> Any:
+    """Fill each half of a vector with one of its own lanes. A shuffle across the halves would be slower."""
+    half = vector.lanes // 2
+    lanes = [lane.literal_value] * half + [lane.literal_value + half] * half
+    return vector(vector, lane), lambda _, builder, __, args: shuffle(builder, args[0], args[0], lanes)
 
 
 @intrinsic

@@ -30,11 +30,11 @@ from llamalab.backends.cpu.simd import (
     larger,
     pair_products,
     partial_dot,
-    stretched,
+    spread_in_halves,
     total,
 )
 
-GROUP = 32  # weights that share a scale, and activations that do
+GROUP, HALF = 32, 16  # the activations that share a scale, and the weights that do: half as many in Q6_K
 SUMS = 8  # the lanes of a running sum of integer products
 ROUNDER = 1.5 * 2**23
 Vector: TypeAlias = Any
@@ -71,14 +71,14 @@ def new_dot(x: Floats, width: int) -> Dot:
 @helper
 def new_integer_dot(rounded: Floats, width: int) -> IntegerDot:
     scales = rounded + width // 2
-    return IntegerDot(pointer_to(int16, rounded), scales, scales + width // GROUP, full(0, SUMS))
+    return IntegerDot(pointer_to(int16, rounded), scales, scales + width // HALF, full(0, SUMS))
 
 
 @Kernel
 def round_activations(task: Task, out: Floats, x: Floats, rows: int, width: int, for_halves: int) -> None:
     """Each row becomes its int16 numbers, then its groups' scales, then their sums. It keeps its length.
 
-    `for_halves` gives the numbers the order, and the scales the factor, that `_dot_halves` needs.
+    `for_halves` gives each half group a scale and a sum, and puts all in the order that `feed_halves` needs.
     """
     first, last = share(task, rows * width // GROUP)
     groups = width // GROUP
@@ -90,11 +90,16 @@ def round_activations(task: Task, out: Floats, x: Floats, rows: int, width: int,
             # A float32 of this size has no bits for a fraction, so the sum is rounded, and its last bits
             # are the number.
             shifted = values * (float32(1) / scale) + ROUNDER
-            numbers = low_16_bits(shifted)
+            numbers, rounded = low_16_bits(shifted), in_memory(shifted - ROUNDER)
+            a, b = total(load(rounded, float32, HALF)), total(load(rounded + HALF, float32, HALF))
+            scale += (a + b) * float32(0)  # NaN if an activation is infinite or NaN
             store(sink.x + group * GROUP, evens_first(numbers) if for_halves else numbers)
-            sink.x_sums[group] = x_sum = total(shifted - ROUNDER) * scale
-            scale *= float32(1 / 256 if for_halves else 1)
-            sink.x_scales[group] = scale + x_sum * float32(0)  # NaN if an activation is infinite or NaN
+            if for_halves:
+                at = group // 4 * 8 + group % 4
+                sink.x_scales[at] = sink.x_scales[at + 4] = scale
+                sink.x_sums[at], sink.x_sums[at + 4] = a * scale, b * scale
+            else:
+                sink.x_scales[group], sink.x_sums[group] = scale, (a + b) * scale
 
 
 def by_sink(**versions: Callable[..., Any]) -> Callable[..., Any]:
@@ -156,9 +161,9 @@ def _add_minimum(sums: Vector, x_sum: Vector, minimum: Any) -> Vector:
 
 def _dot_block(sink: IntegerDot, numbers: Vector, scale: Any, offset: Any) -> IntegerDot:
     zero, minimum = offset
-    x_sum = full(sink.x_sums[0], SUMS) * float32(1 / SUMS)  # each lane takes its share
-    products = fma(pair_products(numbers, sink.x), sink.x_scales[0], x_sum * -zero)
-    sums = _add_minimum(fma(products, scale, sink.sums), x_sum, minimum)
+    x_sum = full(sink.x_sums[0], SUMS)  # each lane takes its share
+    products = fma(pair_products(numbers, sink.x), sink.x_scales[0], x_sum * (-zero / SUMS))
+    sums = _add_minimum(fma(products, scale, sink.sums), x_sum * (1 / SUMS), minimum)
     return IntegerDot(sink.x + GROUP, sink.x_scales + 1, sink.x_sums + 1, sums)
 
 
@@ -166,14 +171,14 @@ def _dot_block(sink: IntegerDot, numbers: Vector, scale: Any, offset: Any) -> In
 feed_block = by_sink(Copy=_copy_block, IntegerCopy=_keep_block, IntegerDot=_dot_block)
 
 
-def _keep_scales(sink: Sink, scales: Vector, minimums: Any, groups: Any) -> tuple[Sink, Floats]:
+def _keep_scales(sink: Sink, scales: Vector, minimums: Vector, _: None) -> tuple[Sink, Floats]:
     return sink, in_memory(scales)
 
 
-def _join_scales(sink: IntegerDot, scales: Vector, minimums: Any, groups: Any) -> tuple[IntegerDot, Floats]:
-    sums = sink.sums if minimums is None else fma(load(sink.x_sums, float32, SUMS), minimums, sink.sums)
-    both = in_memory(scales * stretched(load(sink.x_scales, float32, groups), SUMS))
-    return IntegerDot(sink.x, sink.x_scales + groups, sink.x_sums + groups, sums), both
+def _join_scales(sink: IntegerDot, scales: Vector, minimums: Vector, _: None) -> tuple[IntegerDot, Floats]:
+    sums = fma(load(sink.x_sums, float32, 8), minimums, sink.sums)
+    both = in_memory(scales * load(sink.x_scales, float32, 8))
+    return IntegerDot(sink.x, sink.x_scales + 8, sink.x_sums + 8, sums), both
 
 
 def _dot_group(sink: IntegerDot, numbers: Vector, scale: Any, minimum: Any) -> IntegerDot:
@@ -182,28 +187,29 @@ def _dot_group(sink: IntegerDot, numbers: Vector, scale: Any, minimum: Any) -> I
 
 
 # A super-block's eight scales and minimums are cheaper to deal with as vectors. So its decoder first calls
-# feed_scales(sink, scales, minimums or None, the groups that they cover) -> (sink, the scales to use),
+# feed_scales(sink, scales, minimums, None) -> (sink, the scales to use),
 # and then, for each of those, feed_group(sink, 16 or 32 int16, scale, minimum or None).
 feed_scales = by_sink(Copy=_keep_scales, IntegerCopy=_keep_scales, IntegerDot=_join_scales)
 feed_group = by_sink(Copy=_copy_integers, IntegerCopy=_keep_group, IntegerDot=_dot_group)
 
 
-def _copy_halves(sink: Sink, numbers: Vector, scales: Floats, minimum: None) -> Sink:
-    both = in_memory(numbers)
-    sink = feed_group(sink, widen_to_16(load(both, int8, 16)), scales[0], None)
-    return feed_group(sink, widen_to_16(load(both + 16, int8, 16)), scales[1], None)
+def _copy_halves(sink: Sink, numbers: Vector, scales: Floats, group: Any) -> Sink:
+    both = in_memory(numbers - 32)
+    sink = feed_group(sink, widen_to_16(load(both, int8, HALF)), scales[group], None)
+    return feed_group(sink, widen_to_16(load(both + HALF, int8, HALF)), scales[group + 4], None)
 
 
-def _dot_halves(sink: IntegerDot, numbers: Vector, scales: Floats, minimum: None) -> IntegerDot:
-    """The even bytes, and then the odd ones, become the high bytes of int16. So they are 256 times too large.
+def _dot_halves(sink: IntegerDot, numbers: Vector, scales: Floats, group: Any) -> IntegerDot:
+    """The even bytes, and then the odd ones, become int16. `feed_scales` has dealt with the zero.
 
-    But no byte leaves its place: the first half's products end in the first four sums, under one scale.
+    No byte leaves its word, so the first half's products end in the first four sums, under one scale.
     """
     words = as_words(numbers)
-    products = pair_products(join(words << 8, words & -256), sink.x)
-    sums = fma(products, stretched(load(scales, float32, 2), SUMS), sink.sums)
+    products = pair_products(join(words & 255, words >> 8), sink.x)
+    sums = fma(products, spread_in_halves(load(scales, float32, 8), group), sink.sums)
     return IntegerDot(sink.x + GROUP, sink.x_scales, sink.x_sums, sums)
 
 
-# feed_halves(sink, 32 int8 of up to seven bits, the address of a scale for each 16, None)
+# Q6_K has a scale for each half of a group. It gives `feed_scales` those of four groups' first halves, then
+# those of their second halves. Then feed_halves(sink, 32 int8 whose zero is 32, the scales to use, 0 to 3).
 feed_halves = by_sink(Copy=_copy_halves, IntegerCopy=_copy_halves, IntegerDot=_dot_halves)
