@@ -15,3 +15,6 @@ LANES = 16 if _HAS_AVX512 else 8  # of a running sum
 PANEL = 64 if _HAS_AVX512 else 16 if _IS_ARM or "+avx" in _FEATURES else 8
 # The rows of weights that meet four tokens at a time. Their sums, too, must fit in the registers.
 DOT_ROWS = 4 if _HAS_AVX512 or _IS_ARM else 2
+# Whether plain floats stream faster by way of the second-level cache. They do on Zen 4, and not on Zen 3 or
+# a Xeon. Only AMD has SSE4a.
+STREAMS_THROUGH_L2 = _HAS_AVX512 and "+sse4a" in _FEATURES

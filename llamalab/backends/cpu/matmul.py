@@ -14,7 +14,7 @@ from llamalab._interrupts import uninterrupted
 from llamalab.backends.cpu.compiling import Bytes, Floats, Integers, Kernel, Task, helper, share
 from llamalab.backends.cpu.decoders import DECODERS, IN_INTEGERS, PLAIN, block_size, row_decoder
 from llamalab.backends.cpu.hardware import DOT_ROWS
-from llamalab.backends.cpu.memory import in_memory, padded, pointer_to, prefetch
+from llamalab.backends.cpu.memory import in_memory, padded, pointer_to, prefetch, prefetch_stream
 from llamalab.backends.cpu.rows import copy, dot
 from llamalab.backends.cpu.simd import total
 from llamalab.backends.cpu.sinks import GROUP, Copy, Dot, Sink, new_dot, new_integer_dot
@@ -38,6 +38,7 @@ def kernels_for(kind: str) -> FormatKernels:
     nbytes, decode_into = row_decoder(kind)
     block_weights, block_bytes = block_size(kind)
     is_plain = kind in PLAIN
+    ask_for = prefetch_stream if is_plain else prefetch
 
     def embed(task: Task, out: Floats, table: Bytes, ids: Integers, tokens: int, dim: int) -> None:
         first, last = share(task, tokens)
@@ -48,7 +49,7 @@ def kernels_for(kind: str) -> FormatKernels:
     @helper
     def read_ahead_and_decode(block: Bytes, sink: Sink) -> Sink:
         for line in range(0, block_bytes, 64):
-            prefetch(block + line + LOOK_AHEAD)
+            ask_for(block + line + LOOK_AHEAD)
         return decode(block, sink)
 
     @helper
@@ -104,7 +105,8 @@ def kernels_for(kind: str) -> FormatKernels:
 
     # Plain floats are as quick to read again as a decoded copy would be.
     dtype, to_floats = PLAIN[kind if is_plain else "F32"]
-    four_dots, one_dot = four_dots_of(dtype, to_floats), four_dots_of(dtype, to_floats, first_only=True)
+    four_dots = four_dots_of(dtype, to_floats, ask_for)
+    one_dot = four_dots_of(dtype, to_floats, ask_for, first_only=True)
 
     @helper
     def rows_at_hand(matrix: Bytes, row: int, apart: int, inputs: int, room: Floats) -> tuple[Bytes, int]:

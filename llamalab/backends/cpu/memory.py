@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from llamalab.backends.cpu.hardware import DOT_ROWS, LANES
+from llamalab.backends.cpu.hardware import DOT_ROWS, LANES, STREAMS_THROUGH_L2
 from llamalab.backends.cpu.simd import F32, I8, I32, I64, Pointer, Vector, call_llvm, shuffle
 
 
@@ -116,15 +116,22 @@ def opaque(_: Any, pointer: Any) -> Any:
     return pointer(pointer), write
 
 
-@intrinsic
-def prefetch(_: Any, pointer: Any) -> Any:
-    """Ask for this memory now, so that it is in the cache when we get there. Any address is harmless."""
+def _prefetching(level: int) -> Any:
+    @intrinsic
+    def prefetch(_: Any, pointer: Any) -> Any:
+        """Ask for this memory now, so that it is in the cache when we get there. Any address is harmless."""
 
-    def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(args[0], I8.as_pointer())
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+        def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            address = builder.bitcast(args[0], I8.as_pointer())
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
 
-    return types.void(pointer), write
+        return types.void(pointer), write
+
+    return prefetch
+
+
+prefetch = _prefetching(level=1)
+prefetch_stream = _prefetching(level=2 if STREAMS_THROUGH_L2 else 1)  # where only the memory limits a kernel
 
 
 @intrinsic

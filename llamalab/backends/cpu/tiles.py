@@ -91,7 +91,7 @@ def four_rows(first: Any, stride: int, count: int) -> Any:
     return first, first + min(1, last) * stride, first + min(2, last) * stride, first + min(3, last) * stride
 
 
-def four_dots_of(dtype: Any, to_floats: Any, first_only: bool = False) -> Any:
+def four_dots_of(dtype: Any, to_floats: Any, ask_for: Any = prefetch, first_only: bool = False) -> Any:
     """`four_dots` for rows that are stored as `dtype`. With `first_only`, that vector stands for all four."""
     size = dtype.bitwidth // 8
 
@@ -104,7 +104,7 @@ def four_dots_of(dtype: Any, to_floats: Any, first_only: bool = False) -> Any:
         s0 = s1 = s2 = s3 = full(0, DOT_WIDTH)
         for group in range(length // 32):
             for row in range(DOT_ROWS):
-                prefetch(ahead + row * apart + group * step)
+                ask_for(ahead + row * apart + group * step)
             for part in range(32 // LANES):
                 i = group * 32 + part * LANES
                 w = to_floats(load_rows(pointer_to(dtype, rows + i * size), stride // size))
