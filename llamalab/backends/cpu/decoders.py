@@ -21,7 +21,7 @@ from llamalab.backends.cpu.conversions import (
     widen,
     widen_to_16,
 )
-from llamalab.backends.cpu.memory import in_memory, load, padded
+from llamalab.backends.cpu.memory import in_memory, load, load_weights, padded
 from llamalab.backends.cpu.simd import evens_first, join, look_up
 from llamalab.backends.cpu.sinks import (
     GROUP,
@@ -57,13 +57,13 @@ def plain(dtype: Any, to_floats: Any) -> Any:
 
 @helper
 def q8_0(block: Bytes, sink: Sink) -> Sink:
-    return feed_floats(sink, floats(widen(load(block + 2, int8, GROUP))), half(block), None)
+    return feed_floats(sink, floats(widen(load_weights(block + 2, int8, GROUP))), half(block), None)
 
 
 @helper
 def sixteen(at: Bytes) -> Vector:
     """16 bytes, as int16."""
-    return widen_to_16(load(at, uint8, 16))
+    return widen_to_16(load_weights(at, uint8, 16))
 
 
 @helper
@@ -103,8 +103,8 @@ def q5_1(block: Bytes, sink: Sink) -> Sink:
 @helper
 def scales_and_minimums(block: Bytes) -> tuple[Vector, Vector]:
     """Those of the eight groups of Q4_K or Q5_K."""
-    first, second = widen(load(block + 4, uint8, 4)), widen(load(block + 8, uint8, 4))
-    third = widen(load(block + 12, uint8, 4))
+    first, second = widen(load_weights(block + 4, uint8, 4)), widen(load_weights(block + 8, uint8, 4))
+    third = widen(load_weights(block + 12, uint8, 4))
     scales = join(first & 63, (third & 15) | (first >> 6 << 4))
     minimums = join(second & 63, (third >> 4) | (second >> 6 << 4))
     return floats(scales) * half(block), floats(minimums) * -half(block + 2)
@@ -125,15 +125,14 @@ def q4_k(block: Bytes, sink: Sink) -> Sink:
 def q5_k(block: Bytes, sink: Sink) -> Sink:
     own_scales, all_minimums = scales_and_minimums(block)
     (sink, scales), minimums = feed_scales(sink, own_scales, all_minimums, None), in_memory(all_minimums)
-    top = load(block + 16, uint8, GROUP)
+    top_a, top_b = sixteen(block + 16), sixteen(block + 32)
     for group in range(0, 8, 2):
-        packed = load(block + 48 + 16 * group, uint8, GROUP)
-        low, high = in_memory(packed & 15 | top << 4 & 16), in_memory(packed >> 4 | top << 3 & 16)
-        sink = feed_group(sink, join(sixteen(low), sixteen(low + 16)), scales[group], minimums[group])
-        sink = feed_group(
-            sink, join(sixteen(high), sixteen(high + 16)), scales[group + 1], minimums[group + 1]
-        )
-        top = top >> 2
+        a, b = sixteen(block + 48 + 16 * group), sixteen(block + 64 + 16 * group)
+        low = join(a & 15 | top_a << 4 & 16, b & 15 | top_b << 4 & 16)
+        high = join(a >> 4 | top_a << 3 & 16, b >> 4 | top_b << 3 & 16)
+        sink = feed_group(sink, low, scales[group], minimums[group])
+        sink = feed_group(sink, high, scales[group + 1], minimums[group + 1])
+        top_a, top_b = top_a >> 2, top_b >> 2
     return sink
 
 
@@ -141,10 +140,12 @@ def q5_k(block: Bytes, sink: Sink) -> Sink:
 def q6_k(block: Bytes, sink: Sink) -> Sink:
     """Each 16 numbers have a scale of their own."""
     for side in range(2):
-        own_scales = floats(widen(evens_first(load(block + 192 + 8 * side, int8, 8)))) * half(block + 208)
+        steps = evens_first(load_weights(block + 192 + 8 * side, int8, 8))
+        own_scales = floats(widen(steps)) * half(block + 208)
         sink, scales = feed_scales(sink, own_scales, own_scales * -32, None)
-        a, b = load(block + 64 * side, int8, GROUP), load(block + 64 * side + GROUP, int8, GROUP)
-        top = load(block + 128 + 32 * side, int8, GROUP)
+        a = load_weights(block + 64 * side, int8, GROUP)
+        b = load_weights(block + 64 * side + GROUP, int8, GROUP)
+        top = load_weights(block + 128 + 32 * side, int8, GROUP)
         sink = feed_halves(sink, a & 15 | top << 4 & 48, scales, 0)
         sink = feed_halves(sink, b & 15 | top << 2 & 48, scales, 1)
         sink = feed_halves(sink, a >> 4 | top & 48, scales, 2)
@@ -155,7 +156,7 @@ def q6_k(block: Bytes, sink: Sink) -> Sink:
 @helper
 def levels(at: Bytes) -> Vector:
     """IQ4's nibbles are indices into a table."""
-    packed = load(at, uint8, 16)
+    packed = load_weights(at, uint8, 16)
     return join(
         widen_to_16(look_up(iq4_levels(), packed & 15)), widen_to_16(look_up(iq4_levels(), packed >> 4))
     )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from llamalab.backends.cpu import attention, caches, deltanet, experts, kernels, tiles
-from llamalab.backends.cpu.decoders import IN_INTEGERS, SHORT_GROUPS
+from llamalab.backends.cpu.decoders import IN_INTEGERS, PLAIN, SHORT_GROUPS
 from llamalab.backends.cpu.hardware import DOT_ROWS, MULTIPLIES_PAIRS, PANEL
 from llamalab.backends.cpu.jobs import JobList
 from llamalab.backends.cpu.matmul import kernels_for
@@ -17,7 +17,8 @@ from llamalab.backends.cpu.sinks import GROUP, round_activations
 from llamalab.backends.operations import Pairing, Value
 from llamalab.files.tensor import Tensor
 
-FEW_TOKENS = min(PANEL * 3 // 4, 16)  # up to here, `grouped_matmul` beats filling a panel with zeros
+# Up to so many tokens, `grouped_matmul` beats filling a panel with zeros: of floats, and of integers.
+FEW_TOKENS, FEW_ROUNDED = PANEL * 3 // 4, min(PANEL * 3 // 4, 16)
 # Multiplications. Each task starts with a wait for memory.
 SHORTEST_TASK, MATVEC_TASK, MATMUL_TASK = 2**14, 2**20, 2**25
 WORTH_ROUNDING = 2**16  # weights; a smaller matrix takes microseconds either way, and so stays exact
@@ -84,12 +85,12 @@ class Lowering(JobList):
     def matmul(self, out: Value, x: Value, weight: Tensor) -> None:
         (tokens, inputs), outputs, chosen = x.shape, out.shape[1], kernels_for(weight.type)
         cost, streaming = tokens * outputs * inputs, self.streaming_tasks(outputs * inputs)
+        is_rounded = MULTIPLIES_PAIRS and self.rounds_for(weight)  # if it comes to panels
         args: tuple[Any, ...]
-        if tokens == 1 and (ready := self.for_matvec(x, weight)) is not None:
-            self.job(
-                chosen.matvec, out, ready, weight, outputs, inputs, tasks=streaming, cost=cost, streams=weight
-            )
-        elif tokens <= FEW_TOKENS:
+        if tokens in chosen.matvecs and (ready := self.for_matvec(x, weight)) is not None:
+            args = out, ready, weight, outputs, inputs
+            self.job(chosen.matvecs[tokens], *args, tasks=streaming, cost=cost, streams=weight)
+        elif tokens <= (FEW_ROUNDED if is_rounded else FEW_TOKENS):
             one_group = self.buffer("one group", 4 * (1 + tokens)).view(np.int64)
             one_group[:] = 0, tokens, *np.arange(tokens).repeat(2)
             args, scratch = (out, x, weight, one_group, 1, outputs, inputs), DOT_ROWS * (inputs + GROUP)
@@ -99,7 +100,6 @@ class Lowering(JobList):
         else:
             count = math.ceil(tokens / PANEL)
             panels = self.buffer("panels", count * PANEL * inputs)
-            is_rounded = MULTIPLIES_PAIRS and self.rounds_for(weight)
             if not self.is_prepared("panels", x, is_rounded):
                 used = inputs // 2 + 3 * inputs // GROUP if is_rounded else inputs
                 args = panels, self.rounded(x) if is_rounded else x, tokens, inputs, used
@@ -200,9 +200,11 @@ class Lowering(JobList):
         own, cost, sharing = kernels_for(weights.type), _size(out) * inputs, k // x.shape[1]
         parts = math.ceil(max(outputs * inputs / MATVEC_TASK, self.threads / k))  # of each expert's matrix
         args: tuple[Any, ...]
-        if tokens == 1 and (ready := self.for_matvec(x, weights)) is not None:
-            args = out, ready, weights, chosen, k, inputs if sharing == 1 else 0, outputs, inputs
-            self.job(own.expert_matvec, *args, tasks=k * parts, cost=cost)
+        # A decoded copy of an expert's rows pays only if more than two tokens use it.
+        is_sparse = tokens == 1 or (weights.type not in PLAIN and tokens * k <= 2 * count)
+        if is_sparse and (ready := self.for_matvec(x, weights)) is not None:
+            args = out, ready, weights, chosen, tokens * k, sharing, outputs, inputs
+            self.job(own.expert_matvec, *args, tasks=tokens * k * parts, cost=cost)
             return
         groups = self.buffer("groups", 2 * (count + 1 + 2 * tokens * k))
         if not self.is_prepared("groups", chosen, count, sharing):

@@ -1,8 +1,8 @@
 """`x @ weight.T`, where nearly all the time goes, and `embed`. They read the weights as the file has them.
 
 For one token, each weight is used once, so the speed is that of the memory: `matvec` streams through the
-rows. A few tokens cost little more: `grouped_matmul` decodes some rows once, and uses them for all. Many
-tokens go through panel_matmul.py.
+rows. A few tokens share the reading and the decoding: up to four in the registers, by `shared_matvec`, and
+more through a decoded copy of some rows, by `grouped_matmul`. Many tokens go through panel_matmul.py.
 """
 
 import functools
@@ -25,7 +25,7 @@ LOOK_AHEAD = 1024  # bytes
 
 class FormatKernels(NamedTuple):
     embed: Kernel
-    matvec: Kernel
+    matvecs: dict[int, Kernel]  # by the number of tokens
     expert_matvec: Kernel
     grouped_matmul: Kernel
 
@@ -91,17 +91,36 @@ def kernels_for(kind: str) -> FormatKernels:
             for row, sink in ((r0, s0), (r1, s1), (r2, s2), (r3, s3)):
                 out[row] = finish(weight + row * row_bytes + end, rest, sink)
 
+    def shared_matvec_for(tokens: int) -> Kernel:
+        def shared_matvec(
+            task: Task, out: Floats, x: Floats, weight: Bytes, outputs: int, inputs: int
+        ) -> None:
+            """One row at a time, for two to four tokens. The compiler decodes each block once for all."""
+            first, last = share(task, outputs)
+            x0, x1, x2, x3 = four_rows(x, inputs, tokens)
+            for row in range(first, last):
+                s0, s1 = new_sink(x0, inputs), new_sink(x1, inputs)
+                s2, s3 = new_sink(x2, inputs), new_sink(x3, inputs)
+                for at in range(row * nbytes(inputs), (row + 1) * nbytes(inputs), block_bytes):
+                    s0, s1 = read_ahead_and_decode(weight + at, s0), decode(weight + at, s1)
+                    s2 = decode(weight + at, s2) if tokens > 2 else s2
+                    s3 = decode(weight + at, s3) if tokens > 3 else s3
+                for token in range(tokens):
+                    out[token * outputs + row] = total((s0, s1, s2, s3)[token].sums)
+
+        return Kernel(shared_matvec, f"{kind}_{tokens}")
+
     one_matvec = helper(matvec)
 
     def expert_matvec(
         task: Task, out: Floats, x: Floats, weights: Bytes, chosen: Integers,
-        k: int, x_stride: int, outputs: int, inputs: int,
+        choices: int, sharing: int, outputs: int, inputs: int,
     ) -> None:  # fmt: skip
-        """A matvec with each of one token's `k` experts, which share out the tasks."""
-        each = task.count // k
+        """A matvec for each choice of an expert. `sharing` choices have one row of `x` between them."""
+        each = task.count // choices
         i, part = task.number // each, Task(task.number % each, each, task.scratch)
         matrix = weights + chosen[i] * outputs * nbytes(inputs)
-        one_matvec(part, out + i * outputs, x + i * x_stride, matrix, outputs, inputs)
+        one_matvec(part, out + i * outputs, x + i // sharing * inputs, matrix, outputs, inputs)
 
     # Plain floats are as quick to read again as a decoded copy would be.
     dtype, to_floats = PLAIN[kind if is_plain else "F32"]
@@ -153,4 +172,7 @@ def kernels_for(kind: str) -> FormatKernels:
                 result, token = members[2 * member], members[2 * member + 1]
                 out[result * outputs + row] += dot(task.scratch, x + token * inputs + whole, inputs - whole)
 
-    return FormatKernels(*(Kernel(f, kind) for f in (embed, matvec, expert_matvec, grouped_matmul)))
+    matvecs = {1: Kernel(matvec, kind)} | ({} if is_plain else {n: shared_matvec_for(n) for n in (2, 3, 4)})
+    return FormatKernels(
+        Kernel(embed, kind), matvecs, Kernel(expert_matvec, kind), Kernel(grouped_matmul, kind)
+    )

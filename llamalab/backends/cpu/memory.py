@@ -11,15 +11,27 @@ from llamalab.backends.cpu.hardware import DOT_ROWS, LANES, STREAMS_THROUGH_L2
 from llamalab.backends.cpu.simd import F32, I8, I32, I64, Pointer, Vector, call_llvm, shuffle
 
 
-@intrinsic(prefer_literal=True)
-def load(_: Any, pointer: Any, dtype: Any, lanes: Any) -> Any:
-    """A vector of `lanes` numbers of type `dtype`, from any address."""
-    vector = Vector(dtype.instance_type, lanes.literal_value)
+def _loading(is_invariant: bool) -> Any:
+    @intrinsic(prefer_literal=True)
+    def load(_: Any, pointer: Any, dtype: Any, lanes: Any) -> Any:
+        """A vector of `lanes` numbers of type `dtype`, from any address."""
+        vector = Vector(dtype.instance_type, lanes.literal_value)
 
-    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.bitcast(args[0], context.get_value_type(vector).as_pointer()), align=1)
+        def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            address = builder.bitcast(args[0], context.get_value_type(vector).as_pointer())
+            loaded = builder.load(address, align=1)
+            if is_invariant:
+                loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
+            return loaded
 
-    return vector(pointer, dtype, lanes), write
+        return vector(pointer, dtype, lanes), write
+
+    return load
+
+
+load = _loading(is_invariant=False)
+# For memory that no kernel writes to. When a block is decoded twice, LLVM can then do the work once.
+load_weights = _loading(is_invariant=True)
 
 
 @intrinsic

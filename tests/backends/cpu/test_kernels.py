@@ -39,7 +39,7 @@ def test_each_format_against_gguf(kind):
     ):
         weight, values = random_matrix(kind, 211, columns)
         np.testing.assert_array_equal(OPS.embed(weight, np.arange(211)[::-1].copy()), values[::-1])
-        for tokens in (1, 3, 21, 67):
+        for tokens in (1, 2, 3, 4, 5, 21, 67):
             x = normal(tokens, columns)
             assert distance(OPS.matmul(x, weight), x.astype(np.float64) @ values.T) < 1e-5
 
@@ -54,7 +54,7 @@ def replayed_matmul(x, weight):
 @pytest.mark.parametrize("kind", IN_INTEGERS)
 def test_a_replay_multiplies_in_integers_by_activations_of_16_bits(kind):
     weight, values = random_matrix(kind, 211, columns := 768 if kind.endswith(("K", "XS")) else 800)
-    for tokens in (1, 21, 67) if MULTIPLIES_PAIRS else (1,):
+    for tokens in (1, 2, 3, 4, *((21, 67) if MULTIPLIES_PAIRS else ())):
         x = normal(tokens, columns // 32, 32)
         x *= np.linspace(0, 9, columns // 32, dtype=np.float32)[:, None]  # each group has a scale of its own
         scales = np.maximum(np.abs(x).max(axis=2, keepdims=True), 1e-30) / 32767
@@ -66,6 +66,21 @@ def test_a_replay_multiplies_in_integers_by_activations_of_16_bits(kind):
             x[-1, 99] = broken
             ours = replayed_matmul(x, weight)
             assert np.isnan(ours[-1]).all() and np.isfinite(ours[:-1]).all()
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("F16", 1e-5), ("Q8_0", 1e-5), ("Q4_K", 1e-4)])
+@pytest.mark.parametrize("rows", [1, 3], ids=["one row for all", "a row for each expert"])
+def test_experts_for_a_few_tokens(kind, tolerance, rows):
+    """Up to four tokens here have a matvec for each choice, and more are grouped by expert."""
+    matrix, values = random_matrix(kind, 6 * 50, 256)
+    weights, values = Tensor("experts", (6, 50, 256), kind, 0, matrix.data), values.reshape(6, 50, 256)
+    for tokens in (1, 2, 4, 5):
+        x, chosen = normal(tokens, rows, 256), normal(tokens, 6).argsort(axis=1)[:, :3].copy()
+        step = Step({"x": x, "chosen": chosen}, (Span(np.zeros(1), tokens, 0, tokens),))
+        run = cpu.NumbaBackend().runner(
+            lambda ops, inputs, _: ops.expert_matmul(inputs["x"], weights, inputs["chosen"]), Layout([], 1)
+        )
+        assert distance(run(step), (values[chosen] @ x.astype(np.float64)[..., None])[..., 0]) < tolerance
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 5, 7, 21, 67])
@@ -86,7 +101,7 @@ def test_mixing_heads_of_any_size(head_size):
 
 def test_a_task_of_many_patches():
     weight, values = random_matrix("F16", 1000, 300)
-    x = normal(40, 300)
+    x = normal(50, 300)
     assert distance(OPS.matmul(x, weight), x.astype(np.float64) @ values.T) < 1e-5
 
 
@@ -141,7 +156,7 @@ def test_any_number_of_threads_gives_the_same_bits(monkeypatch):
 def test_threads_that_were_started_twice_do_not_share_their_scratch():
     """Two Python threads that make their first calls together may each start the pool."""
     weight, _ = random_matrix("Q8_0", 2048, 512)
-    x, bells = normal(40, 512), [pool._bell.__wrapped__(os.getpid(), 1) for _ in range(3)]
+    x, bells = normal(50, 512), [pool._bell.__wrapped__(os.getpid(), 1) for _ in range(3)]
     wanted = cpu.Stepper(threads=1).matmul(x, weight)
     for _ in range(200):
         for bell in bells:

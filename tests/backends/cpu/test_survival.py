@@ -123,7 +123,7 @@ import llvmlite.binding as llvm
 from llamalab.backends.cpu import matmul, panel_attention, pool
 llvm.initialize_all_targets(); llvm.initialize_all_asmprinters()
 arm = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
-kernels = [matmul.kernels_for(kind).matvec for kind in ("F16", "Q5_0", "Q6_K", "IQ4_NL")]
+kernels = [matmul.kernels_for(kind).matvecs[1] for kind in ("F16", "Q5_0", "Q6_K", "IQ4_NL")]
 kernels += [panel_attention.panel_attention]
 assert all(kernel.address for kernel in kernels)
 for code in [kernel.compiled for kernel in kernels] + [pool._compiled(pool.work).code]:
