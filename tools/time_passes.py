@@ -1,8 +1,9 @@
-"""Time one pass of the default model over a few tokens, as a multiple of a pass over one, taking turns.
+"""Time one pass over a few tokens, as a multiple of a pass over one, taking turns.
 
-python tools/time_passes.py
+python tools/time_passes.py [MODEL]
 """
 
+import sys
 import time
 from statistics import median
 
@@ -11,15 +12,15 @@ import llamalab
 DEPTH, REPEATS = 32, 15
 
 
-def main() -> None:
-    model = llamalab.load(backend="numba")
+def main(source: str | None = None) -> None:
+    model = llamalab.load(source, backend="numba")
     cache, seconds = model.new_cache(), {tokens: [] for tokens in (1, 2, 4, 8, 16, 32)}
     model.logits([1] * DEPTH, cache=cache)
     for _ in range(REPEATS):
         for tokens, own in seconds.items():
             cache.truncate(DEPTH)
             began = time.perf_counter()
-            model.logits([1] * tokens, cache=cache)
+            model.logits(list(range(100, 100 + tokens)), cache=cache)
             own.append(time.perf_counter() - began)
     for tokens, own in seconds.items():
         print(
@@ -28,4 +29,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
