@@ -49,10 +49,13 @@ def test_numba_matches_numpy_in_each_format(tmp_path, default_model, kind):
         )
     ids, model = PASSAGE["ids"][:70], llamalab.load(path, backend="numba")
     logits = llamalab.load(path, backend="numpy").logits(ids)
-    assert distance(model.logits(ids), logits) < 1e-4
-    in_integers = kind not in ("bf16", "q8_0")  # one token's activations are then rounded to 16 bits
-    assert distance(token_by_token(model, ids), logits) < (5e-4 if in_integers else 1e-4)
-    assert distance(token_by_token(model.with_ops(add=np.add), ids[:5]), logits[:5]) < 2e-5
+    tolerance = 1e-4 if kind in ("bf16", "q8_0") else 5e-4  # the others round activations to 16 bits
+    assert distance(model.logits(ids), logits) < tolerance
+    assert distance(model.logits(ids[:3]), logits[:3]) < tolerance
+    assert distance(token_by_token(model, ids), logits) < tolerance
+    stepped = model.with_ops(add=np.add)  # which never rounds
+    assert distance(stepped.logits(ids), logits) < 2e-5
+    assert distance(token_by_token(stepped, ids[:5]), logits[:5]) < 2e-5
     path.unlink()
 
 
