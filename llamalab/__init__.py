@@ -11,7 +11,7 @@ from llamalab.sources.loading import load
 from llamalab.sources.rope_reader import read_rope
 from llamalab.text.tokenizer import load_tokenizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LlamalabError", "LlamalabWarning", "convert", "load", "load_tokenizer", "open_gguf", "read_rope", "rope",
 ]  # fmt: skip
