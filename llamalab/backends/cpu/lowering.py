@@ -21,7 +21,7 @@ from llamalab.files.tensor import Tensor
 FEW_TOKENS, FEW_ROUNDED = PANEL * 3 // 4, min(PANEL * 3 // 4, 16)
 # Multiplications. Each task starts with a wait for memory.
 SHORTEST_TASK, MATVEC_TASK, MATMUL_TASK = 2**14, 2**20, 2**25
-WORTH_ROUNDING = 2**16  # weights; a smaller matrix takes microseconds either way, and so stays exact
+WORTH_ROUNDING = 100_000  # weights; a smaller matrix takes microseconds either way, and so stays exact
 SPLITS = 16  # the most parts that attention cuts one token's cache into
 
 

@@ -9,7 +9,7 @@ from llamalab import measure
 from llamalab.backends import reference
 from llamalab.backends.contract import Step
 from llamalab.backends.cpu import backend as cpu
-from llamalab.backends.cpu import pool
+from llamalab.backends.cpu import lowering, pool
 from llamalab.backends.cpu.decoders import DECODERS, IN_INTEGERS
 from llamalab.backends.cpu.hardware import MULTIPLIES_PAIRS
 from llamalab.backends.layout import Layout, Span, keys_and_values
@@ -72,8 +72,8 @@ def test_a_replay_multiplies_in_integers_by_activations_of_16_bits(kind):
 @pytest.mark.parametrize("rows", [1, 3], ids=["one row for all", "a row for each expert"])
 def test_experts_for_a_few_tokens(kind, tolerance, rows):
     """Up to four tokens here have a matvec for each choice, and more are grouped by expert."""
-    matrix, values = random_matrix(kind, 6 * 50, 256)
-    weights, values = Tensor("experts", (6, 50, 256), kind, 0, matrix.data), values.reshape(6, 50, 256)
+    matrix, values = random_matrix(kind, 6 * 70, 256)
+    weights, values = Tensor("experts", (6, 70, 256), kind, 0, matrix.data), values.reshape(6, 70, 256)
     for tokens in (1, 2, 4, 5):
         x, chosen = normal(tokens, rows, 256), normal(tokens, 6).argsort(axis=1)[:, :3].copy()
         step = Step({"x": x, "chosen": chosen}, (Span(np.zeros(1), tokens, 0, tokens),))
@@ -145,6 +145,7 @@ def test_the_exponential_over_its_whole_range():
 
 
 def test_any_number_of_threads_gives_the_same_bits(monkeypatch):
+    monkeypatch.setattr(lowering, "WORTH_ROUNDING", 0)  # so that a tiny model multiplies in integers
     results = []
     for threads in ("1", "2", "7"):
         monkeypatch.setenv("NUMBA_NUM_THREADS", threads)
