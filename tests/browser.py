@@ -169,12 +169,16 @@ def drag(slider, share):
 
 def point_at(part, across=0.5, down=0.5):
     """Move the mouse to a part of a moving figure. Each frame has new parts, which defeats `hover`."""
-    x, y = part.evaluate(
-        """(part, [across, down]) => {
-            part.scrollIntoView({ block: "center", behavior: "instant" });
-            const box = part.getBoundingClientRect();
-            return [box.x + across * box.width, box.y + down * box.height];
-        }""",
-        [across, down],
-    )
-    part.page.mouse.move(x, y)
+    for _ in range(100):
+        place = part.evaluate(
+            """async (part, [across, down]) => {
+                part.scrollIntoView({ block: "center", behavior: "instant" });
+                for (let frame = 0; frame < 2; frame++) await new Promise(requestAnimationFrame);
+                const box = part.getBoundingClientRect();
+                return part.isConnected && [box.x + across * box.width, box.y + down * box.height];
+            }""",
+            [across, down],
+        )
+        if place:  # if not, the part was of a frame that has now been drawn over
+            return part.page.mouse.move(*place)
+    raise AssertionError("The figure never came to rest.")

@@ -64,6 +64,7 @@ def explore(figure, trace, block):
     stage.press("Enter")
     expect(figure.get_by_label("step", exact=True)).to_have_value("q")
     q = trace[at + "q"]
+    expect(figure.locator(".chosen")).to_have_text(f"{at}q {q.shape}")
     point_at(figure.locator(".frame").nth(1), 0.5, 0.5 / tokens)
     expect(readout).to_contain_text(f"{at}q[0, 1, ")
     index = int(readout.inner_text().partition("]")[0].split()[-1])
