@@ -44,11 +44,12 @@ def test_each_format_against_gguf(kind):
             assert distance(OPS.matmul(x, weight), x.astype(np.float64) @ values.T) < 1e-5
 
 
-def replayed_matmul(x, weight):
-    step = Step({"x": x}, (Span(np.zeros(1), len(x), 0, len(x)),))
-    return cpu.NumbaBackend().runner(lambda ops, inputs, _: ops.matmul(inputs["x"], weight), Layout([], 1))(
-        step
-    )
+def replayed(op, x, weight, **more):
+    def forward(ops, inputs, _):
+        return getattr(ops, op)(inputs["x"], weight, *(inputs[name] for name in more))
+
+    step = Step({"x": x, **more}, (Span(np.zeros(1), len(x), 0, len(x)),))
+    return cpu.NumbaBackend().runner(forward, Layout([], 1))(step)
 
 
 @pytest.mark.parametrize("kind", IN_INTEGERS)
@@ -59,12 +60,12 @@ def test_a_replay_multiplies_in_integers_by_activations_of_16_bits(kind):
         x *= np.linspace(0, 9, columns // 32, dtype=np.float32)[:, None]  # each group has a scale of its own
         scales = np.maximum(np.abs(x).max(axis=2, keepdims=True), 1e-30) / 32767
         x, rounded = x.reshape(tokens, -1), (np.rint(x / scales) * scales).reshape(tokens, -1)
-        ours = replayed_matmul(x, weight)
+        ours = replayed("matmul", x, weight)
         assert distance(ours, rounded.astype(np.float64) @ values.T) < 1e-5
         assert distance(ours, x @ values.T) < 1e-4
         for broken in (np.nan, np.inf):
             x[-1, 99] = broken
-            ours = replayed_matmul(x, weight)
+            ours = replayed("matmul", x, weight)
             assert np.isnan(ours[-1]).all() and np.isfinite(ours[:-1]).all()
 
 
@@ -76,11 +77,8 @@ def test_experts_for_a_few_tokens(kind, tolerance, rows):
     weights, values = Tensor("experts", (6, 70, 256), kind, 0, matrix.data), values.reshape(6, 70, 256)
     for tokens in (1, 2, 4, 5):
         x, chosen = normal(tokens, rows, 256), normal(tokens, 6).argsort(axis=1)[:, :3].copy()
-        step = Step({"x": x, "chosen": chosen}, (Span(np.zeros(1), tokens, 0, tokens),))
-        run = cpu.NumbaBackend().runner(
-            lambda ops, inputs, _: ops.expert_matmul(inputs["x"], weights, inputs["chosen"]), Layout([], 1)
-        )
-        assert distance(run(step), (values[chosen] @ x.astype(np.float64)[..., None])[..., 0]) < tolerance
+        ours = replayed("expert_matmul", x, weights, chosen=chosen)
+        assert distance(ours, (values[chosen] @ x.astype(np.float64)[..., None])[..., 0]) < tolerance
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 5, 7, 21, 67])
