@@ -57,6 +57,11 @@ class Engine:
         """A user's functions cannot be recorded, so an engine that has any is stepped through."""
         return None if self.replacements or self.edits else self.backend.runner(self.forward(), self.layout)
 
+    @property
+    def needs_whole_prompts(self) -> bool:
+        """Whether an edit must be shown each prompt whole, and then each new token alone."""
+        return bool(self.edits)
+
     @cached_property
     def files(self) -> set[MappedFile]:
         return mapped_files(by_name(self.weights).values())
