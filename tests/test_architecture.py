@@ -8,6 +8,7 @@ LAYERS = [
     ["widgets", "exercises"],
     ["plots"],
     ["measure"],
+    ["sizing"],
     ["sources"],
     ["model"],
     ["generation"],

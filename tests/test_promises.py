@@ -13,8 +13,8 @@ import llamalab
 from llamalab import cli, exercises, measure, plots, rope, widgets
 from llamalab.backends.operations import REPLACEABLE
 from llamalab.exercises.checker.catalog import declared
-from llamalab.measure.presets import ROPES
 from llamalab.plots.diagrams import diagram_names
+from llamalab.sizing.presets import ROPES
 from tests.support import DATA, ROOT, distance, expected, tiny
 
 RECORD = DATA / "public.txt"

@@ -6,8 +6,8 @@ from llamalab.backends import NAMES
 from llamalab.cli.options import add_model, add_settings
 from llamalab.measure.benchmark import benchmark
 from llamalab.measure.engines import LLAMA_CPP
-from llamalab.measure.presets import SHAPES
-from llamalab.measure.recipes import FORMATS
+from llamalab.sizing.presets import SHAPES
+from llamalab.sizing.recipes import FORMATS
 
 SETTINGS = {
     "prefill": (int, "prompt tokens to time; 0 skips it"),

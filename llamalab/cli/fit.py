@@ -5,9 +5,9 @@ import json
 
 from llamalab._display import typed_number
 from llamalab._errors import LlamalabError, brief, number
-from llamalab.measure.cache_sizes import ENGINES
-from llamalab.measure.fitting import Fit
-from llamalab.measure.presets import SHAPES
+from llamalab.sizing.cache_sizes import ENGINES
+from llamalab.sizing.fitting import Fit
+from llamalab.sizing.presets import SHAPES
 
 TOKENS = {"k": 2**10, "m": 2**20}
 BYTES = {

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from llamalab._display import csv_text, printable, text_table
 from llamalab._errors import LlamalabError, as_path
 from llamalab.files.disk import atomic
-from llamalab.measure.presets import ROPES
+from llamalab.sizing.presets import ROPES
 
 if TYPE_CHECKING:
     from llamalab.plots.rope_curves import Curve

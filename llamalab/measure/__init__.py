@@ -1,16 +1,16 @@
 """Measurements: speed, memory, bandwidth, and the sizes of well-known models."""
 
-from llamalab.measure.accounting import memory_table
 from llamalab.measure.benchmark import bandwidth, benchmark
 from llamalab.measure.cards import gpu_figures
 from llamalab.measure.divergence import compare_traces
 from llamalab.measure.layouts import compare_layouts
 from llamalab.measure.limits import roofline
 from llamalab.measure.operations import time_by_operation
-from llamalab.measure.presets import SHAPES
 from llamalab.measure.quality import compare_models, perplexity
 from llamalab.measure.random_models import random_model
-from llamalab.measure.shapes import Shape
+from llamalab.sizing.accounting import memory_table
+from llamalab.sizing.presets import SHAPES
+from llamalab.sizing.shapes import Shape
 
 __all__ = [
     "SHAPES",

@@ -20,11 +20,11 @@ from llamalab.files.reader import commonest_type, open_gguf
 from llamalab.measure import worker
 from llamalab.measure.engines import LLAMA_CPP, Work
 from llamalab.measure.machine import processor_name
-from llamalab.measure.presets import SHAPES
 from llamalab.measure.random_models import random_model
-from llamalab.measure.recipes import FORMATS, RECIPES
 from llamalab.measure.report import Report, Row, Speed
 from llamalab.model.config import CACHE_TYPES
+from llamalab.sizing.presets import SHAPES
+from llamalab.sizing.recipes import FORMATS, RECIPES
 from llamalab.sources.conversion import convert
 from llamalab.sources.locating import gguf_path
 from llamalab.sources.storage import say

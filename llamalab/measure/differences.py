@@ -12,7 +12,7 @@ from llamalab._errors import brief
 from llamalab.files.copying import rows_of
 from llamalab.files.reader import GGUFFile, value_types
 from llamalab.files.tensor import Tensor, row_ranges, same_bytes
-from llamalab.measure.accounting import GROUPS, tensor_group
+from llamalab.sizing.accounting import GROUPS, tensor_group
 
 WIDTH = 34  # of a value, so that two fit beside a key
 

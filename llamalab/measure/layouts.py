@@ -15,8 +15,8 @@ from llamalab.files.writer import FILE_TYPES
 from llamalab.measure import worker
 from llamalab.measure.machine import processor_name
 from llamalab.measure.random_models import random_model
-from llamalab.measure.shapes import Shape
 from llamalab.model.families import read_config
+from llamalab.sizing.shapes import Shape
 from llamalab.sources.opening import FileSource, as_file
 
 REHEARSAL = Shape(blocks=1, dim=64, heads=2, kv_heads=1, head_size=32, ffn_dim=64, vocabulary=320, tied=True)

@@ -13,12 +13,12 @@ from llamalab.backends.contract import LAST_ROWS, Step
 from llamalab.backends.layout import Span, Stored
 from llamalab.backends.operations import Value
 from llamalab.backends.stepping import step_through
-from llamalab.measure.accounting import tensor_group
 from llamalab.measure.limits import require_cpu, shortest
 from llamalab.model.checks import check_length
 from llamalab.model.engine import Engine
 from llamalab.model.model import Model, engine_of
 from llamalab.model.weights import by_name
+from llamalab.sizing.accounting import tensor_group
 
 PARTS = ("feed-forward matrices", "attention matrices", "output matrix", "attention itself", "all the rest")
 MIXING = ("attention", "attention_scores", "window", "softmax", "attention_mix", "convolve", "delta_rule")

@@ -12,9 +12,9 @@ from llamalab._errors import as_path, one_of, whole_number
 from llamalab.files.blocks import DECODERS, Bytes
 from llamalab.files.tensor import BLOCKS, stored_bytes
 from llamalab.files.writer import Contents, Pending, typed, write
-from llamalab.measure.presets import SHAPES
-from llamalab.measure.recipes import FORMATS, tensor_types
-from llamalab.measure.shapes import Shape, config_of, metadata_of
+from llamalab.sizing.presets import SHAPES
+from llamalab.sizing.recipes import FORMATS, tensor_types
+from llamalab.sizing.shapes import Shape, config_of, metadata_of
 from llamalab.text.bpe import LETTER_OF_BYTE
 
 POOL_BLOCKS = 65_521  # a prime, so that rows cut from the repeated pool differ

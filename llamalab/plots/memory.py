@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from llamalab._display import printable, size_text
 from llamalab._errors import number, whole_number
 from llamalab.files.regions import SECTIONS, Region, regions
-from llamalab.measure.accounting import (
+from llamalab.plots.style import COLORS, INK, PAPER, panel, scaled
+from llamalab.sizing.accounting import (
     GROUPS,
     MOST_TOKENS,
     MemoryTable,
@@ -17,8 +18,7 @@ from llamalab.measure.accounting import (
     tensor_group,
     usual_table,
 )
-from llamalab.measure.outlines import MemorySource
-from llamalab.plots.style import COLORS, INK, PAPER, panel, scaled
+from llamalab.sizing.outlines import MemorySource
 from llamalab.sources.opening import FileSource, as_file
 
 PART_COLORS = {

@@ -11,10 +11,10 @@ import numpy as np
 
 from llamalab import rope
 from llamalab._errors import LlamalabError, brief, whole_number
-from llamalab.measure.presets import ROPES, preset_name
 from llamalab.model.config import Config
 from llamalab.model.model import Model
 from llamalab.rope.settings import NoRope
+from llamalab.sizing.presets import ROPES, preset_name
 from llamalab.sources.rope_reader import read_all_ropes
 
 LOW, HIGH = 1, 4  # the turns at which Llama's bands meet, in every Llama 3 that has them

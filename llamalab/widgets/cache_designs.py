@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from llamalab._display import printable
-from llamalab.measure.outlines import MemorySource, outline_of
 from llamalab.model.config import Config
+from llamalab.sizing.outlines import MemorySource, outline_of
 from llamalab.widgets.moving import MovingFigure, Slider
 
 LENGTHS = 2 ** np.arange(4, 21)

@@ -4,12 +4,12 @@ import ipywidgets
 
 from llamalab._display import size_text
 from llamalab._errors import number, one_of
-from llamalab.measure.accounting import MemoryTable, format_label, usual_table
-from llamalab.measure.cache_sizes import ENGINES
-from llamalab.measure.outlines import MemorySource
-from llamalab.measure.presets import SHAPES
 from llamalab.plots.memory import memory_bars
 from llamalab.plots.style import dress, subplots
+from llamalab.sizing.accounting import MemoryTable, format_label, usual_table
+from llamalab.sizing.cache_sizes import ENGINES
+from llamalab.sizing.outlines import MemorySource
+from llamalab.sizing.presets import SHAPES
 from llamalab.widgets.base import Panel, Picture, as_text, row
 from llamalab.widgets.controls import NumberSlider
 

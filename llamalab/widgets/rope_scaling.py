@@ -8,9 +8,9 @@ from typing import Any
 from llamalab import rope
 from llamalab._display import printable
 from llamalab._errors import LlamalabError, LlamalabWarning
-from llamalab.measure.presets import ROPES
 from llamalab.plots.rope import AXIS_LABELS, LOOKS, OWN, band_edges, overlay
 from llamalab.plots.rope_curves import THETAS, Curve, curve_of, head_text, recognised, scheme_text
+from llamalab.sizing.presets import ROPES
 from llamalab.widgets.moving import Checkbox, Control, Menu, MovingFigure, Slider, TextBox
 from llamalab.widgets.rope_math import Stretch, description
 

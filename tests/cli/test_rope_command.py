@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from llamalab.cli import main
-from llamalab.measure.presets import ROPES
+from llamalab.sizing.presets import ROPES
 from tests.browser import point_at
 from tests.support import DATA, gemma4_gguf, read_with_gguf, tiny_path
 

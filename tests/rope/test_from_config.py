@@ -12,9 +12,9 @@ import pytest
 import llamalab
 from llamalab import rope
 from llamalab.files.metadata import Metadata
-from llamalab.measure.presets import ROPES
 from llamalab.rope.config_defaults import known_types
 from llamalab.rope.from_config import NoRope, rope_from_config
+from llamalab.sizing.presets import ROPES
 from tests.support import CHECKPOINTS, DATA, public, refused, tiny_path, write_gguf
 
 CASES = json.loads((DATA / "rope.json").read_text(encoding="utf-8"))

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from llamalab import rope, widgets
-from llamalab.measure.presets import ROPES
+from llamalab.sizing.presets import ROPES
 from tests.browser import point_at
 from tests.support import DATA, refused, tiny, tiny_path
 from tests.widgets.figures import HOSTILE, try_dials, try_explorer

@@ -14,7 +14,6 @@ from llamalab.backends.contract import Step
 from llamalab.backends.layout import Span, Store
 from llamalab.backends.operations import Shape as Sizes
 from llamalab.backends.recording import Call, Input, Placeholder, record
-from llamalab.measure.shapes import Shape, config_of
 from llamalab.model.cache import cache_layout
 from llamalab.model.config import Config
 from llamalab.model.families import family_of, tensor_shapes
@@ -22,6 +21,7 @@ from llamalab.model.inputs import Inputs
 from llamalab.model.model import Model
 from llamalab.model.steps import Pass
 from llamalab.model.weights import Weights, by_name
+from llamalab.sizing.shapes import Shape, config_of
 
 TOKENS, SEEN = 1009, 2003  # primes, so that these axes can be told from a model's own sizes
 LETTERS = {TOKENS: "T", SEEN: "S"}

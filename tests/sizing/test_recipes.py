@@ -10,7 +10,7 @@ import pytest
 
 import llamalab
 from llamalab import measure
-from llamalab.measure.recipes import RECIPES
+from llamalab.sizing.recipes import RECIPES
 from tests.support import distance, program
 
 SMALL = measure.Shape(

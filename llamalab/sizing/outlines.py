@@ -9,12 +9,12 @@ from llamalab._errors import LlamalabError, as_path, brief
 from llamalab.files.metadata import Metadata
 from llamalab.files.reader import GGUFFile, type_name
 from llamalab.files.tensor import BLOCKS, stored_bytes
-from llamalab.measure.hf_shapes import shape_from_config
-from llamalab.measure.presets import PRESETS, SHAPES, spelled_out
-from llamalab.measure.shapes import Shape, config_of, with_biases
 from llamalab.model.config import Config
 from llamalab.model.families import config_from, read_config
 from llamalab.model.weights import Shapes
+from llamalab.sizing.hf_shapes import shape_from_config
+from llamalab.sizing.presets import PRESETS, SHAPES, spelled_out
+from llamalab.sizing.shapes import Shape, config_of, with_biases
 from llamalab.sources import hub, remote
 from llamalab.sources.hf_json import is_json, read_json
 from llamalab.sources.locating import converted_path

@@ -8,9 +8,9 @@ import pytest
 
 import llamalab
 from llamalab import measure
-from llamalab.measure.hf_shapes import ARCHITECTURE_OF
-from llamalab.measure.recipes import FORMATS
 from llamalab.model.families import ARCHITECTURES
+from llamalab.sizing.hf_shapes import ARCHITECTURE_OF
+from llamalab.sizing.recipes import FORMATS
 from tests.support import DATA, EVERY_MODEL, TINY, public, refused, tiny, tiny_path, write_gguf
 
 LLAMA_4 = {"model_type": "llama4_text", "hidden_size": 5120, "num_attention_heads": 40}

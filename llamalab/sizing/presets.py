@@ -5,8 +5,8 @@ import re
 from typing import Any, NamedTuple
 
 from llamalab import rope
-from llamalab.measure.shapes import Shape
 from llamalab.rope.settings import FULL, SLIDING, of_layers
+from llamalab.sizing.shapes import Shape
 
 
 class Preset(NamedTuple):

@@ -4,9 +4,9 @@ from typing import Any
 
 from llamalab._errors import LlamalabError, about, brief
 from llamalab.files.metadata import REQUIRED, Metadata
-from llamalab.measure.shapes import Shape
 from llamalab.rope.config_defaults import defaults_for
 from llamalab.rope.config_keys import text_model
+from llamalab.sizing.shapes import Shape
 from llamalab.sources.hf_families import KINDS, ONLY_AS_GGUF
 
 ARCHITECTURE_OF = {model_type: kind.architecture for model_type, kind in KINDS.items()} | ONLY_AS_GGUF

@@ -3,10 +3,10 @@
 from typing import Any
 
 from llamalab._display import printable, size_text, text_table
-from llamalab.measure.accounting import STORED, USUAL_FORMATS, format_label, table_of
-from llamalab.measure.cache_sizes import BATCH, cache_size, cache_types, rolls
-from llamalab.measure.outlines import MemorySource, outline_of
 from llamalab.model.config import DEFAULT_CONTEXT_LIMIT, Config
+from llamalab.sizing.accounting import STORED, USUAL_FORMATS, format_label, table_of
+from llamalab.sizing.cache_sizes import BATCH, cache_size, cache_types, rolls
+from llamalab.sizing.outlines import MemorySource, outline_of
 
 
 class Fit:

@@ -9,10 +9,10 @@ from llamalab._display import html_table, printable, size_text, text_table
 from llamalab._errors import LlamalabError, number, one_of, whole_number
 from llamalab.files.tensor import stored_bytes
 from llamalab.files.writer import FILE_TYPES
-from llamalab.measure.cache_sizes import cache_size
-from llamalab.measure.outlines import MemorySource, Outline, outline_of
-from llamalab.measure.recipes import FORMATS, RECIPES, tensor_types
 from llamalab.model.cache import cache_layout
+from llamalab.sizing.cache_sizes import cache_size
+from llamalab.sizing.outlines import MemorySource, Outline, outline_of
+from llamalab.sizing.recipes import FORMATS, RECIPES, tensor_types
 
 GROUPS = ("embedding", "attention", "feed-forward", "output", "vectors", "other")
 STORED = "file"  # the column of the types that a file really has

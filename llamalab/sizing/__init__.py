@@ -1,0 +1,1 @@
+"""How large a model is, worked out without running it: shapes, presets, memory accounting and `fit`."""
