@@ -4,6 +4,7 @@ loop.py        prefill, decode, and the loop over ids
 choosing.py    from logits to a token: logits processors, then the sampler
 text.py        from ids to text: UTF-8, stop strings and the result
 request.py     the keywords of `generate`, and all that one reply needs
+scheduler.py   which requests go into each pass
 batching.py    many replies at once
 speculation.py several tokens of one reply at once
 """
