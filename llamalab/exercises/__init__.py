@@ -1,12 +1,12 @@
 """Checks and hints for the lessons' exercises, and for your own. docs/course-api.md describes each name."""
 
+from llamalab.course.exercise import Exercise
+from llamalab.course.passage import passage
 from llamalab.exercises import gpu
 from llamalab.exercises.checker.checks import check, hint, results, solution, working
-from llamalab.exercises.checker.exercise import Exercise
 from llamalab.exercises.clinic import FAULTS, patient
 from llamalab.exercises.homework.loading import load
 from llamalab.exercises.optional import optional_model
-from llamalab.exercises.texts import passage
 
 __all__ = [
     "FAULTS", "Exercise", "check", "gpu", "hint", "load", "optional_model", "passage", "patient", "results",

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from llamalab._errors import LlamalabError, brief, one_of, whole_number
+from llamalab.course.faults import KINDS, Fault, possible
 from llamalab.exercises.checker.notes import LOOKS, Note, Verdict
-from llamalab.exercises.faults import KINDS, Fault, possible
 from llamalab.model.cache import Cache
 from llamalab.model.hooks import Trace
 from llamalab.model.model import Ids, Model

@@ -1,14 +1,14 @@
 """Data in, matplotlib Figure out. docs/course-api.md describes each name."""
 
+from llamalab.course.map import course_map
+from llamalab.drawing.style import COLORS, subplots
 from llamalab.plots.architecture import model_diagram
-from llamalab.plots.course import course_map
 from llamalab.plots.diagrams import diagram
 from llamalab.plots.divergence import trace_distance
 from llamalab.plots.inside import attention_map, best_guesses
 from llamalab.plots.memory import file_map, memory_bars
 from llamalab.plots.rope import rope_models, rope_schemes
 from llamalab.plots.speed import roofline, time_by_operation
-from llamalab.plots.style import COLORS, subplots
 from llamalab.plots.tokens import next_tokens
 from llamalab.plots.warps import warp_reads
 

@@ -13,8 +13,8 @@ from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from llamalab._display import printable
+from llamalab.drawing.style import INK, PAPER, scaled, subplots
 from llamalab.measure.divergence import TOLERANCE, Activations, Comparison, compare_traces
-from llamalab.plots.style import INK, PAPER, scaled, subplots
 
 LEAST, MOST = 1e-8, 1.0  # the ends of the colour scale
 

@@ -12,8 +12,8 @@ from matplotlib.ticker import PercentFormatter
 
 from llamalab._errors import LlamalabError, brief, whole_number
 from llamalab.backends.reference import softmax
+from llamalab.drawing.style import INK, PAPER, panel, scaled
 from llamalab.model.model import Model, Prompt
-from llamalab.plots.style import INK, PAPER, panel, scaled
 from llamalab.plots.tokens import FONT, as_tokenizer, drawable, token_label
 from llamalab.text import prompts
 from llamalab.text.tokenizer import Tokenizer, checked_ids

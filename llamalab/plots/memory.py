@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from llamalab._display import printable, size_text
 from llamalab._errors import number, whole_number
+from llamalab.drawing.style import COLORS, INK, PAPER, panel, scaled
 from llamalab.files.regions import SECTIONS, Region, regions
-from llamalab.plots.style import COLORS, INK, PAPER, panel, scaled
 from llamalab.sizing.accounting import (
     GROUPS,
     MOST_TOKENS,

@@ -15,6 +15,7 @@ from matplotlib.transforms import ScaledTranslation
 from llamalab import rope
 from llamalab._display import printable
 from llamalab._errors import LlamalabError, brief, number, one_of, whole_number
+from llamalab.drawing.style import COLORS, INK, panel, scaled
 from llamalab.plots.rope_curves import (
     Curve,
     amount,
@@ -26,7 +27,6 @@ from llamalab.plots.rope_curves import (
     stretch_of,
     usual_schemes,
 )
-from llamalab.plots.style import COLORS, INK, panel, scaled
 from llamalab.plots.tokens import drawable
 
 AXIS_LABELS = {

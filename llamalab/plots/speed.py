@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from llamalab import measure
 from llamalab._display import printable
 from llamalab._errors import LlamalabError, brief, number
+from llamalab.drawing.style import COLORS, INK, PAPER, panel, scaled
 from llamalab.measure.limits import Roofline
 from llamalab.model.model import Model
-from llamalab.plots.style import COLORS, INK, PAPER, panel, scaled
 
 Times = Mapping[str, Mapping[str, float]]
 

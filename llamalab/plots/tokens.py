@@ -10,8 +10,8 @@ from matplotlib.ticker import PercentFormatter
 
 from llamalab._display import printable
 from llamalab._errors import LlamalabError, brief, whole_number
+from llamalab.drawing.style import COLORS, INK, panel, scaled
 from llamalab.model.model import Model
-from llamalab.plots.style import COLORS, INK, panel, scaled
 from llamalab.text.tokenizer import Tokenizer
 
 FONT = "DejaVu Sans Mono"  # it comes with matplotlib

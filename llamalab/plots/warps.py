@@ -10,8 +10,8 @@ from matplotlib.patches import Rectangle
 
 from llamalab._display import printable
 from llamalab._errors import LlamalabError, brief, whole_number
+from llamalab.drawing.style import COLORS, FAINT, INK, PAPER, scaled, subplots
 from llamalab.model.model import Model
-from llamalab.plots.style import COLORS, FAINT, INK, PAPER, scaled, subplots
 
 WARP, SECTOR = 32, 32  # threads; the bytes that memory delivers together
 Reads = Mapping[str, tuple[Any, int]]

@@ -16,7 +16,7 @@ from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
 
 from llamalab._errors import LlamalabError
-from llamalab.plots.style import png, screen_width
+from llamalab.drawing.style import png, screen_width
 from llamalab.widgets.cells import on_rerun
 
 VIEW = "application/vnd.jupyter.widget-view+json"

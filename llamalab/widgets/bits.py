@@ -11,7 +11,7 @@ import numpy as np
 from llamalab._display import typed_number
 from llamalab._errors import LlamalabError, brief
 from llamalab._interrupts import uninterrupted
-from llamalab.plots.style import COLORS
+from llamalab.drawing.style import COLORS
 from llamalab.widgets.base import Panel, as_text, row
 
 CELL = "min(22px, 3.06%)"  # the room for each bit: in a narrow window, all 32 still fit

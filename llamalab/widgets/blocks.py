@@ -9,10 +9,10 @@ from matplotlib.collections import LineCollection
 
 from llamalab._display import printable
 from llamalab._errors import LlamalabError, brief, one_of
+from llamalab.drawing.style import COLORS, INK, subplots
 from llamalab.files.anatomy import GROUP, PARTS, Weight, dissect, pack
 from llamalab.files.blocks import DECODERS, Array, Bytes
 from llamalab.files.tensor import BLOCKS, slice_rows
-from llamalab.plots.style import COLORS, INK, subplots
 from llamalab.sources.opening import FileSource, as_file
 from llamalab.widgets.base import Panel, Picture, as_text, row
 from llamalab.widgets.token_text import SMALL

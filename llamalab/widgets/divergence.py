@@ -10,9 +10,9 @@ from matplotlib.ticker import MaxNLocator
 
 from llamalab._display import printable
 from llamalab._errors import number
+from llamalab.drawing.style import COLORS, subplots
 from llamalab.measure.divergence import TOLERANCE, Activations, compare_traces
 from llamalab.plots.divergence import DistanceMaps, by_token, place_to_look
-from llamalab.plots.style import COLORS, subplots
 from llamalab.widgets.base import Panel, Picture, as_text, row
 from llamalab.widgets.controls import NumberSlider
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from llamalab._display import printable, size_text
 from llamalab._errors import LlamalabError, brief
+from llamalab.drawing.style import COLORS, DIVERGING, subplots
 from llamalab.files.regions import Region, regions
 from llamalab.files.tensor import Tensor
-from llamalab.plots.style import COLORS, DIVERGING, subplots
 from llamalab.sources.opening import FileSource, as_file
 from llamalab.widgets import hexview
 from llamalab.widgets.base import Panel, Picture, as_text, row

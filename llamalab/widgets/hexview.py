@@ -11,11 +11,11 @@ from gguf import GGUFValueType as ValueType
 
 from llamalab._display import printable
 from llamalab._errors import LlamalabError, brief
+from llamalab.drawing.style import COLORS
 from llamalab.files.header import SCALARS, Field
 from llamalab.files.reader import TYPE_NAMES
 from llamalab.files.regions import Region
 from llamalab.files.tensor import BLOCKS, Tensor
-from llamalab.plots.style import COLORS
 from llamalab.widgets.base import as_text
 
 WIDTH = 16  # bytes on a line

@@ -4,8 +4,8 @@ import ipywidgets
 
 from llamalab._display import size_text
 from llamalab._errors import number, one_of
+from llamalab.drawing.style import dress, subplots
 from llamalab.plots.memory import memory_bars
-from llamalab.plots.style import dress, subplots
 from llamalab.sizing.accounting import MemoryTable, format_label, usual_table
 from llamalab.sizing.cache_sizes import ENGINES
 from llamalab.sizing.outlines import MemorySource

@@ -13,8 +13,8 @@ import traitlets
 from matplotlib.figure import Figure
 
 from llamalab._errors import LlamalabError, as_path, brief
+from llamalab.drawing.style import png
 from llamalab.files.disk import atomic
-from llamalab.plots.style import png
 from llamalab.widgets.base import Panel, as_text
 from llamalab.widgets.pages import SAVED, SAVING, as_json, linked, packed, page
 

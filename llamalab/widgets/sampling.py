@@ -7,10 +7,10 @@ import ipywidgets
 from llamalab._errors import LlamalabError, brief
 from llamalab.backends.reference import softmax
 from llamalab.backends.sampling import Sampler
+from llamalab.drawing.style import dress, subplots
 from llamalab.generation.choosing import Chooser
 from llamalab.generation.request import logits_processors
 from llamalab.model.model import Model, engine_of
-from llamalab.plots.style import dress, subplots
 from llamalab.plots.tokens import next_tokens
 from llamalab.text.prompts import opening_ids
 from llamalab.widgets.base import Panel, Picture, as_text, row

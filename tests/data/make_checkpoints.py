@@ -12,7 +12,7 @@ import transformers as hf
 from make_families import gpt2, random_model
 from make_tiny import VOCABULARY, rope
 
-PASSAGE = Path(__file__).parents[2] / "llamalab" / "exercises" / "passage.txt"
+PASSAGE = Path(__file__).parents[2] / "llamalab" / "course" / "passage.txt"
 SMALL = dict(hidden_size=24, intermediate_size=32, num_attention_heads=2, num_key_value_heads=1)
 SMALL |= rope("default", 1e4) | dict(num_hidden_layers=4, tie_word_embeddings=True)
 WINDOW = dict(use_sliding_window=True, sliding_window=7)

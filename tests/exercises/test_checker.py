@@ -7,8 +7,8 @@ import pytest
 
 from llamalab import exercises
 from llamalab.backends.sampling import Sampler
+from llamalab.course.lessons import lesson01, lesson04
 from llamalab.exercises.checker.judging import judge
-from llamalab.exercises.lessons import lesson01, lesson04
 from tests.support import distance, expected, refused, tiny
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import llamalab
 from llamalab import exercises, measure
-from llamalab.exercises.lessons.lesson13 import first_divergence, logits_agree, name_fault
-from llamalab.exercises.lessons.lesson14 import EXERCISES, RUN_BLOCK
+from llamalab.course.lessons.lesson13 import first_divergence, logits_agree, name_fault
+from llamalab.course.lessons.lesson14 import EXERCISES, RUN_BLOCK
 from tests.exercises.test_every_exercise import defined
 from tests.support import DEFAULT, FAMILIES, distance, expected, refused, tiny, tiny_path
 from tools.run_lessons import NOTEBOOKS

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from llamalab import exercises
-from llamalab.exercises.lessons import lesson00, lesson01, lesson10
+from llamalab.course.lessons import lesson00, lesson01, lesson10
 
 
 def told(name, answer):

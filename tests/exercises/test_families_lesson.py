@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from llamalab import exercises
-from llamalab.exercises.lessons.lesson20 import delta_rule, layernorm, route
+from llamalab.course.lessons.lesson20 import delta_rule, layernorm, route
 from tests.exercises.test_kernel_lessons import typed
 from tests.support import distance, expected, tiny
 from tools.record_release import sources

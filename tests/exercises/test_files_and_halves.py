@@ -9,8 +9,8 @@ import pytest
 
 import llamalab
 from llamalab import exercises
-from llamalab.exercises.lessons.lesson02 import aligned, count_parameters, read_header
-from llamalab.exercises.lessons.lesson09 import decode_half, weight_bytes
+from llamalab.course.lessons.lesson02 import aligned, count_parameters, read_header
+from llamalab.course.lessons.lesson09 import decode_half, weight_bytes
 from tests.support import tiny_path
 
 

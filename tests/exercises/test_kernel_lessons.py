@@ -9,12 +9,12 @@ import pytest
 
 from llamalab import exercises, measure
 from llamalab.backends import reference
+from llamalab.course.lessons.kernel_maps import add_bias, rope_kernel, times_ten
+from llamalab.course.lessons.kernel_sums import sum_squares, tree_sum
+from llamalab.course.lessons.lesson11 import q8_matvec
+from llamalab.course.lessons.lesson12 import row_matvec, warp_matvec
 from llamalab.exercises import gpu
-from llamalab.exercises.gpu.compilable import refuse_uncompilable
-from llamalab.exercises.lessons.kernel_maps import add_bias, rope_kernel, times_ten
-from llamalab.exercises.lessons.kernel_sums import sum_squares, tree_sum
-from llamalab.exercises.lessons.lesson11 import q8_matvec
-from llamalab.exercises.lessons.lesson12 import row_matvec, warp_matvec
+from llamalab.kernel_runner.compilable import refuse_uncompilable
 from llamalab.plots.warps import ladder_reads
 from tests.support import python, random_matrix, refused, tiny
 
@@ -217,7 +217,7 @@ def test_what_only_the_simulator_could_run_is_refused(body, words):
 FAILS_BETWEEN_TWO_LOOKS = """
 import threading, time
 from numba import cuda
-from llamalab.exercises.gpu.watch import simulate
+from llamalab.kernel_runner.watch import simulate
 gate, sleep = threading.Event(), time.sleep
 time.sleep = lambda _: gate.set() or sleep(0.1)  # the scheduler's pause, after it has looked for errors
 @cuda.jit
@@ -292,7 +292,7 @@ def test_refusals():
 LADDER_READS = """
 import numpy as np
 from llamalab.backends.cuda import ladder
-from llamalab.exercises.gpu.watch import Watched
+from llamalab.kernel_runner.watch import Watched
 for kernel in ladder.STEPS.values():
     weight = Watched("weight", np.zeros((32, 256), np.uint16))
     kernel[1, 32](weight, np.zeros(256, np.float32), np.zeros(32, np.float32))
@@ -311,8 +311,8 @@ def test_the_picture_shows_what_the_real_ladder_reads():
 
 ASSEMBLE = """
 from llamalab.backends.cuda import compiler, ptx
-from llamalab.exercises.gpu import launching, worker
-from llamalab.exercises.lessons import lesson12
+from llamalab.kernel_runner import launching, worker
+from llamalab.course.lessons import lesson12
 from numba import cuda
 for exercise in lesson12.EXERCISES:
     axes = [array.ndim for array in exercise.arguments()[0]]

@@ -9,9 +9,9 @@ import llamalab
 from llamalab import exercises, measure
 from llamalab.backends.operations import REPLACEABLE
 from llamalab.backends.reference import softmax
+from llamalab.course.lessons.lesson06 import cache_bytes, causal_attention
+from llamalab.course.lessons.lesson07 import rotate
 from llamalab.exercises.checker.catalog import declared, find
-from llamalab.exercises.lessons.lesson06 import cache_bytes, causal_attention
-from llamalab.exercises.lessons.lesson07 import rotate
 from tests.support import DEFAULT, TINY, distance, expected, tiny
 
 SOLUTIONS = {exercise.name: exercise.solution for _, exercise in declared() if exercise.name in REPLACEABLE}

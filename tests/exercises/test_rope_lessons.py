@@ -8,9 +8,9 @@ from safetensors.numpy import load_file
 
 import llamalab
 from llamalab import exercises, rope
+from llamalab.course.lessons.lesson07 import ROPE_TABLES, half_to_adjacent, rope_tables, rotate
+from llamalab.course.lessons.lesson08 import llama3_bands, recover_scaling
 from llamalab.exercises.checker.judging import judge
-from llamalab.exercises.lessons.lesson07 import ROPE_TABLES, half_to_adjacent, rope_tables, rotate
-from llamalab.exercises.lessons.lesson08 import llama3_bands, recover_scaling
 from tests.support import DATA, DEFAULT, distance, expected, read_with_gguf, tiny, tiny_path
 from tools.run_lessons import NOTEBOOKS
 

@@ -9,7 +9,7 @@ import pytest
 
 from llamalab import exercises
 from llamalab.backends import reference
-from llamalab.exercises.lessons import lesson15, lesson16, lesson17
+from llamalab.course.lessons import lesson15, lesson16, lesson17
 from tests.support import tiny
 
 random = np.random.default_rng(0)

@@ -8,8 +8,8 @@ import pytest
 import regex
 
 from llamalab import exercises
-from llamalab.exercises.lessons.lesson18 import accept_or_resample, expected_gain, lookup
-from llamalab.exercises.lessons.lesson19 import allowed_tokens, steering_vector
+from llamalab.course.lessons.lesson18 import accept_or_resample, expected_gain, lookup
+from llamalab.course.lessons.lesson19 import allowed_tokens, steering_vector
 
 
 def by_searching_text(ids, n, most):

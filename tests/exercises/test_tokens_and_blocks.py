@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamalab import exercises
-from llamalab.exercises.lessons.lesson03 import merge_once, whole_characters
-from llamalab.exercises.lessons.lesson10 import pack_q8_0, unpack_q4_0
+from llamalab.course.lessons.lesson03 import merge_once, whole_characters
+from llamalab.course.lessons.lesson10 import pack_q8_0, unpack_q4_0
 from tests.exercises.test_every_exercise import defined
 from tests.support import random_matrix
 

@@ -9,8 +9,8 @@ from matplotlib import rc_context
 from matplotlib.text import Text
 
 from llamalab import LlamalabError, measure, plots, widgets
+from llamalab.drawing.style import png
 from llamalab.measure.limits import Roofline
-from llamalab.plots.style import png
 from llamalab.widgets import base
 from tests.support import tiny
 

@@ -3,8 +3,8 @@ import pytest
 
 from llamalab import plots
 from llamalab.backends.reference import softmax
+from llamalab.drawing.style import png
 from llamalab.plots.inside import guesses_by_block
-from llamalab.plots.style import png
 from llamalab.plots.tokens import token_label
 from tests.support import TINY, expected, refused, tiny
 

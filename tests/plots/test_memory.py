@@ -1,7 +1,7 @@
 import pytest
 
 from llamalab import measure, plots
-from llamalab.plots.style import png
+from llamalab.drawing.style import png
 from tests.support import altered, refused, tiny_path
 
 

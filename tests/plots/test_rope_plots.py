@@ -6,8 +6,8 @@ import pytest
 from matplotlib.figure import Figure
 
 from llamalab import load, plots, read_rope, rope
+from llamalab.drawing.style import png
 from llamalab.plots.rope_curves import curve_of, curves_of, recognised, stretch_of
-from llamalab.plots.style import png
 from llamalab.sizing.presets import ROPES, preset_name
 from llamalab.widgets import RopeDials, ScalingExplorer
 from tests.support import DATA, TINY, altered, gemma4_gguf, gguf_of, refused, tiny, tiny_path

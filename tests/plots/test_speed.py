@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from llamalab import measure, plots
+from llamalab.drawing.style import png
 from llamalab.measure import limits, operations
-from llamalab.plots.style import png
 from tests.support import refused, tiny
 
 

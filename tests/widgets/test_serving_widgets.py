@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 from llamalab import measure, widgets
-from llamalab.exercises.lessons.lesson15 import evict
-from llamalab.exercises.lessons.lesson16 import online_softmax
+from llamalab.course.lessons.lesson15 import evict
+from llamalab.course.lessons.lesson16 import online_softmax
 from tests.browser import drag, point_at
 from tests.support import refused, tiny, tiny_path
 from tests.widgets.figures import crowded_labels

@@ -3,7 +3,7 @@ import pytest
 from playwright.sync_api import expect
 
 from llamalab import plots, widgets
-from llamalab.plots.style import png
+from llamalab.drawing.style import png
 from tests.support import tiny, tiny_path
 
 IDS = [5, 9, 2, 7, 3]

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from llamalab._errors import LlamalabError, brief
-from llamalab.exercises import lessons
-from llamalab.exercises.checker.exercise import Exercise
+from llamalab.course import lessons
+from llamalab.course.exercise import Exercise
 
 loaded: dict[str, Exercise] = {}  # a teacher's own, which come before any of the course's with the same name
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from llamalab._errors import LlamalabError, brief
+from llamalab.course.exercise import Function, Status
 from llamalab.exercises.checker.catalog import find
-from llamalab.exercises.checker.exercise import Function, Status
 from llamalab.exercises.checker.judging import Recording, judge
 from llamalab.exercises.checker.notes import LOOKS, Note, Source, Verdict
 

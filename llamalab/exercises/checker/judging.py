@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from llamalab._errors import LlamalabError, brief
-from llamalab.exercises.checker.exercise import Exercise, Function, Status
+from llamalab.course.exercise import Exercise, Function, Status
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from html import escape
 
-from llamalab.exercises.checker.exercise import Status
+from llamalab.course.exercise import Status
 
 LOOKS = {
     "passed": ("✓", "passes", "#009E73"),

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from IPython.core.getipython import get_ipython
 from jupyter_client.jsonutil import json_default
 
+from llamalab.course.exercise import Exercise, Function, Status
 from llamalab.exercises.checker import catalog, checks
-from llamalab.exercises.checker.exercise import Exercise, Function, Status
 from llamalab.exercises.checker.judging import judge
 from llamalab.exercises.homework import handout, loading
 

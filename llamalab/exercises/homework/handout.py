@@ -10,7 +10,7 @@ import pickle
 from typing import Any
 
 from llamalab._errors import LlamalabError, about, warn
-from llamalab.exercises.checker.exercise import Exercise, Function
+from llamalab.course.exercise import Exercise, Function
 from llamalab.exercises.checker.judging import Outcome, Recording, alike, judge, outcomes
 from llamalab.exercises.homework.helpers import Helpers
 from llamalab.exercises.homework.reading import Homework, teachers_code

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from llamalab._errors import LlamalabError, as_path, brief
+from llamalab.course.exercise import Exercise
 from llamalab.exercises.checker import catalog
-from llamalab.exercises.checker.exercise import Exercise
 from llamalab.exercises.checker.notes import Note
 from llamalab.exercises.homework import handout, reading
 

@@ -13,8 +13,8 @@ from types import ModuleType
 import numpy as np
 
 from llamalab._errors import LlamalabError, about, as_path, brief
+from llamalab.course.exercise import Exercise
 from llamalab.exercises.checker.catalog import of_the_course
-from llamalab.exercises.checker.exercise import Exercise
 from llamalab.exercises.checker.judging import alike, judge, outcomes
 
 MODULE = "_homework"

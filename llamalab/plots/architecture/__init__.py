@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
 from llamalab._errors import LlamalabError, brief, whole_number
+from llamalab.drawing.sketch import LINE, MUTED, SMALL, Sketch
+from llamalab.drawing.style import COLORS, INK, PAPER, panel
 from llamalab.model.config import Config
 from llamalab.model.model import Model
 from llamalab.plots.architecture.graph import Graph
 from llamalab.plots.architecture.scene import Scene, Shape, tall_scene, whole_scene, wide_scene
-from llamalab.plots.diagrams.sketch import LINE, MUTED, SMALL, Sketch
-from llamalab.plots.style import COLORS, INK, PAPER, panel
 from llamalab.sizing import shapes
 
 WIDEST = 90  # ems. A notebook would shrink a wider figure too far

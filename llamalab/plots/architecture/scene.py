@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from llamalab.drawing.sketch import SMALL, Point
 from llamalab.plots.architecture.graph import KINDS, Graph, Node, Sublayer, shape_text
 from llamalab.plots.architecture.lanes import Lanes, arrange
-from llamalab.plots.diagrams.sketch import SMALL, Point
 
 BOX, ROW = 2.9, 4.2  # a box's height, and from one row to the next
 GAP, MARGIN, HEADING = 0.8, 0.5, 2.4  # between boxes; inside a panel; above a panel's first box

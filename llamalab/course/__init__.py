@@ -1,0 +1,1 @@
+"""The content of the course: its list of lessons, and their exercises, diagrams and sample text."""

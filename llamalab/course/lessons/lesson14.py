@@ -1,0 +1,262 @@
+"""Lesson 14, Your own engine: a block and the forward pass, tried on a toy model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from llamalab import rope
+from llamalab._errors import LlamalabError
+from llamalab.backends import reference
+from llamalab.course.exercise import Exercise, Function
+from llamalab.course.lessons.engine_parts import EMBED_TOKENS, REMEMBER, SPEAK, embed_tokens, remember
+
+
+def run_block(x: np.ndarray, start: int, w: dict, cache: np.ndarray, my: "Any", see: "Any") -> np.ndarray:
+    h = see("attn_norm", my.norm(x, w["attn_norm"]))
+    q = see("q", (h @ w["attn_q"].T).reshape(len(x), -1, my.head_size))
+    k = see("k", (h @ w["attn_k"].T).reshape(len(x), -1, my.head_size))
+    v = see("v", (h @ w["attn_v"].T).reshape(len(x), -1, my.head_size))
+    q, k = see("q_rope", my.turn(q, start)), see("k_rope", my.turn(k, start))
+    keys, values = my.remember(cache[0], k, start), my.remember(cache[1], v, start)
+    heads = see("attn_heads", my.attend(q, keys, values))
+    x = see("mid", x + heads.reshape(len(x), -1) @ w["attn_output"].T)
+
+    h = see("ffn_norm", my.norm(x, w["ffn_norm"]))
+    hidden = see("ffn_hidden", my.swiglu(h @ w["ffn_gate"].T, h @ w["ffn_up"].T))
+    return see("out", x + hidden @ w["ffn_down"].T)
+
+
+def run_model(
+    ids: list[int], start: int, weights: dict, cache: np.ndarray, my: "Any", see: "Any"
+) -> np.ndarray:
+    x = see("embed", my.embed_tokens(weights["token_embd"], ids))
+    for i, w in enumerate(weights["blocks"]):
+        x = my.run_block(x, start, w, cache[i], my, lambda name, value, i=i: see(f"blk.{i}.{name}", value))
+    h = see("output_norm", my.norm(x, weights["output_norm"]))
+    return h @ weights["output"].T
+
+
+def _unseen(name: str, value: np.ndarray) -> np.ndarray:
+    return value
+
+
+def _toy_parts() -> SimpleNamespace:
+    """What the lesson calls `my`, for heads of 4. It is ours, so that each exercise stands alone."""
+    cos, sin = rope.precompute(8, 4, 100.0)
+
+    def attend(q: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return reference.attention_mix(reference.softmax(reference.attention_scores(q, keys, 0.5)), values)
+
+    return SimpleNamespace(
+        head_size=4,
+        norm=lambda x, weight: reference.rmsnorm(x, weight, 1e-5),
+        turn=lambda x, start: reference.rope(x, cos[start:][: len(x)], sin[start:][: len(x)], "adjacent"),
+        attend=attend,
+        swiglu=reference.swiglu,
+        embed_tokens=embed_tokens,
+        remember=remember,
+        run_block=run_block,
+    )
+
+
+def _toy_weights() -> dict[str, Any]:
+    random = np.random.default_rng(14)
+    rows = dict(attn_q=16, attn_k=8, attn_v=8, attn_output=16, ffn_gate=24, ffn_up=24)
+    shapes = {name: (count, 16) for name, count in rows.items()} | {"ffn_down": (16, 24)}
+
+    def matrix(*shape: int) -> np.ndarray:
+        return random.normal(0, 0.3, shape).astype(np.float32)
+
+    def block() -> dict[str, np.ndarray]:
+        norms = {"attn_norm": 1 + matrix(16), "ffn_norm": 1 + matrix(16)}
+        return norms | {name: matrix(*shape) for name, shape in shapes.items()}
+
+    ends = dict(
+        token_embd=matrix(10, 16).astype(np.float16), output_norm=1 + matrix(16), output=matrix(10, 16)
+    )
+    return {**ends, "blocks": [block(), block()]}
+
+
+@dataclass(repr=False)
+class Feeding:
+    """The ids for each of several calls that share a cache."""
+
+    steps: list[list[int]]
+
+    def results(self, call: Function) -> np.ndarray:
+        starts = np.cumsum([0, *map(len, self.steps)]).tolist()
+        for ids, start in zip(self.steps, starts, strict=False):
+            result = call(ids, start)
+        return result
+
+    def __repr__(self) -> str:
+        return f"<a toy model, and the ids {', then '.join(map(str, self.steps))}>"
+
+
+def _feeding_cases() -> Iterator[tuple[Feeding]]:
+    for steps in ([[3]], [[3, 1, 4]], [[3, 1, 4], [1]], [[2, 7], [1, 8, 2], [8]]):
+        yield (Feeding(steps),)
+
+
+def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
+    weights, cache, my = _toy_weights(), np.zeros((2, 8, 2, 4), np.float32), _toy_parts()
+    table, w = weights["token_embd"], weights["blocks"][0]
+    return feeding.results(
+        lambda ids, start: function(embed_tokens(table, ids), start, w, cache, my, _unseen)
+    )
+
+
+class Misnamed(LlamalabError):
+    pass
+
+
+def _through_model(function: Function, feeding: Feeding) -> np.ndarray:
+    """A block's values need not be shown. But under a wrong name, the comparison would pass over them."""
+    weights, cache, my = _toy_weights(), np.zeros((2, 2, 8, 2, 4), np.float32), _toy_parts()
+    shown: list[str] = []
+
+    def note(name: str, value: np.ndarray) -> np.ndarray:
+        shown.append(name)
+        return value
+
+    def watched_block(x: np.ndarray, start: int, w: dict, cache: np.ndarray, my: Any, see: Any) -> np.ndarray:
+        shown.clear()
+        out = run_block(x, start, w, cache, my, see)
+        i = [np.array_equal(w["attn_q"], block["attn_q"]) for block in weights["blocks"]].index(True)
+        if shown and shown[-1] != f"blk.{i}.out":
+            raise Misnamed(f"blk.{i}.out was shown as {shown[-1]!r}")
+        return out
+
+    my.run_block = watched_block
+    return feeding.results(lambda ids, start: function(ids, start, weights, cache, my, note))
+
+
+def _slipped_block(slip: str, x: Any, start: int, w: dict, cache: np.ndarray, my: Any, see: Any) -> Any:
+    """The solution, with one weight, one part or one value along the way changed."""
+    seen: dict[str, np.ndarray] = {}
+    swaps = {
+        "one norm": {"ffn_norm": w["attn_norm"]},
+        "gate": {"ffn_gate": w["ffn_up"], "ffn_up": w["ffn_gate"]},
+        "q untransposed": {"attn_q": w["attn_q"].T},
+        "output untransposed": {"attn_output": w["attn_output"].T},
+    }
+    parts = {
+        "no start": {"turn": lambda x, _: my.turn(x, 0)},
+        "no cache": {"remember": lambda _, new, at: new},
+        "one store": {"remember": lambda _, new, at: remember(cache[0], new, at)},
+    }
+    edits: dict[tuple[str, str], Function] = {
+        ("no rope", "q_rope"): lambda _: seen["q"],
+        ("no rope", "k_rope"): lambda _: seen["k"],
+        ("raw queries", "q_rope"): lambda _: seen["q"],
+        ("raw keys", "k_rope"): lambda _: seen["k"],
+        ("turned values", "v"): lambda v: my.turn(v, start),
+        ("replaced", "mid"): lambda mid: mid - x,
+        ("added to norm", "mid"): lambda mid: mid - x + seen["attn_norm"],
+        ("old stream", "ffn_norm"): lambda _: my.norm(x, w["ffn_norm"]),
+        ("lost stream", "out"): lambda out: out - seen["mid"],
+        ("lost attention", "out"): lambda out: out - seen["mid"] + x,
+    }
+
+    def edit(name: str, value: np.ndarray) -> np.ndarray:
+        seen[name] = edits.get((slip, name), lambda same: same)(value)
+        return seen[name]
+
+    changed = SimpleNamespace(**vars(my) | parts.get(slip, {}))
+    return run_block(x, start, w | swaps.get(slip, {}), cache, changed, edit)
+
+
+RUN_BLOCK = Exercise(
+    solution=run_block,
+    starter='''
+def run_block(x, start, w, cache, my, see):
+    """x: (tokens, dim), the first at position start -> the stream after this block, (tokens, dim)."""
+    h = see("attn_norm", my.norm(x, w["attn_norm"]))
+    q = see("q", (h @ w["attn_q"].T).reshape(len(x), -1, my.head_size))
+    raise NotImplementedError
+''',
+    hints=[
+        "Follow the table, one line of code to a row. Every matrix is used as `h @ w[name].T`.",
+        "`keys = my.remember(cache[0], k, start)`, with `k` already turned. The values go in `cache[1]`.",
+        "Join the heads with `.reshape(len(x), -1)` before `attn_output`. Both halves end in `x = x + ...`.",
+    ],
+    cases=_feeding_cases,
+    observe=_through_block,
+    mistakes={
+        partial(_slipped_block, slip): hint
+        for slip, hint in {
+            "one norm": "You used `attn_norm`'s weights twice. The second norm has its own, `ffn_norm`.",
+            "gate": "Gate and up have changed places. It is `my.swiglu(gate, up)`.",
+            "q untransposed": "`attn_q` needs its `.T`. It is square, so NumPy could not tell you.",
+            "output untransposed": "`attn_output` needs its `.T`. It is square, so NumPy could not tell you.",
+            "no start": "The prefill is right, but later calls turn from 0. Give `my.turn` the `start`.",
+            "no cache": "Later tokens cannot see the earlier ones. Attend to what `my.remember` returns.",
+            "one store": "The values overwrote the keys. Keys go in `cache[0]`, and values in `cache[1]`.",
+            "no rope": "Nothing was turned. The queries and the keys both go through `my.turn`.",
+            "raw queries": "The keys were turned, but attention got queries that were not.",
+            "raw keys": "Attention got keys that were never turned. Turn them before you remember them.",
+            "turned values": "You turned the values too. RoPE is for queries and keys alone.",
+            "replaced": "Attention's output replaced the stream. Add it to `x`.",
+            "added to norm": "You added to the normalised copy. The stream itself, `x`, is never normalised.",
+            "old stream": "The MLP read the block's input. It should read `mid`.",
+            "lost stream": "You returned the MLP's output alone. Add it to `mid`.",
+            "lost attention": "You added the MLP's output to the block's input. Add it to `mid`.",
+        }.items()
+    },
+    atol=1e-4,
+)
+
+
+def _slipped_model(
+    slip: str, ids: list[int], start: int, weights: dict, cache: Any, my: Any, see: Any
+) -> Any:
+    x = first = embed_tokens(weights["token_embd"], ids)
+    for i, w in enumerate(weights["blocks"]):
+        slots = cache[0 if slip == "one cache" else i]
+        given, at = first if slip == "no chain" else x, 0 if slip == "no start" else start
+        out = my.run_block(given, at, w, slots, my, see if slip == "no number" else _unseen)
+        x = x + out if slip == "added" else out
+    h = x if slip == "no norm" else my.norm(x, weights["output_norm"])
+    logits = h @ weights["token_embd" if slip == "tied" else "output"].T
+    return {"last row": logits[-1], "no output": h, "softmax": reference.softmax(logits)}.get(slip, logits)
+
+
+RUN_MODEL = Exercise(
+    solution=run_model,
+    starter='''
+def run_model(ids, start, weights, cache, my, see):
+    """ids: a list, the first at position start -> logits, (tokens, vocabulary)."""
+    raise NotImplementedError
+''',
+    hints=[
+        "Start with `x = my.embed_tokens(weights['token_embd'], ids)`.",
+        "With `enumerate(weights['blocks'])`: `x = my.run_block(x, start, w, cache[i], my, ...)`.",
+        "Finish with `my.norm` and `weights['output_norm']`, and then `@ weights['output'].T`.",
+    ],
+    cases=_feeding_cases,
+    observe=_through_model,
+    mistakes={
+        partial(_slipped_model, slip): hint
+        for slip, hint in {
+            "one cache": "The blocks overwrite each other's keys and values. Give block `i` its `cache[i]`.",
+            "no chain": "Every block got the embedding. Each should get the output of the block before.",
+            "added": "A block returns the whole stream, its input included. Write `x = `, and not `x += `.",
+            "no number": "Give block `i` a `see` that puts `f'blk.{i}.'` before each name, counting from 0.",
+            "no start": "The prefill is right, but each later call begins again at 0. Pass `start` on.",
+            "no norm": "There is one more norm after the last block, with `weights['output_norm']`.",
+            "tied": "You scored with `token_embd`. Not every model ties the two, so use `weights['output']`.",
+            "last row": "You returned only the last token's logits. Return a row for every token.",
+            "no output": "These are not logits yet. Multiply by `weights['output'].T`.",
+            "softmax": "These are probabilities. Return the logits as they are.",
+        }.items()
+    },
+    atol=1e-4,
+)
+
+
+TITLE = "14 · Your own engine"
+EXERCISES = [EMBED_TOKENS, REMEMBER, RUN_BLOCK, RUN_MODEL, SPEAK]

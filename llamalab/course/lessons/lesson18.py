@@ -1,0 +1,191 @@
+"""Lesson 18, Speculative decoding: prompt lookup, the acceptance rule and the expected gain."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from llamalab.course.exercise import Exercise, Function
+
+
+def lookup(ids: list[int], n: int, most: int) -> list[int]:
+    for end in range(len(ids) - 1, n - 1, -1):  # the latest first, but not the ending itself
+        if ids[end - n : end] == ids[-n:]:
+            return ids[end : end + most]
+    return []
+
+
+def _lookup_cases() -> Iterator[tuple[list[int], int, int]]:
+    yield [9, 5, 6, 7, 8, 1, 4, 5, 6], 2, 3
+    yield [1, 2, 3, 4], 2, 3  # no match
+    yield [0, 5, 6, 1, 1, 5, 6, 2, 2, 5, 6], 2, 2  # two matches
+    yield [5, 6, 7, 8, 0, 6, 9, 9, 5, 6], 2, 2  # at the very start, and a later match of one token only
+    yield [3, 1, 2, 1, 2], 2, 4  # fewer follow than are asked for
+    yield [4, 7, 7, 7], 2, 3  # the match overlaps the ending
+    yield [0, 1, 2, 3, 8, 9, 2, 3, 7, 1, 2, 3], 3, 1
+    yield [6, 4, 2, 4], 1, 2
+    yield [5], 2, 3
+
+
+def _lookup_slipped(slip: str, ids: list[int], n: int, most: int) -> list[int]:
+    n = 1 if slip == "one token" else n
+    last = {"itself": len(ids), "no overlap": len(ids) - n}.get(slip, len(ids) - 1)
+    ends = [end for end in range(n + (slip == "start"), last + 1) if ids[end - n : end] == ids[-n:]]
+    ends = [end for end in ends if slip != "too few" or end + most <= len(ids)]
+    if not ends:
+        return []
+    start = ends[0 if slip == "earliest" else -1] - n * (slip == "match")
+    return ids[start:] if slip == "no limit" else ids[start : start + most]
+
+
+LOOKUP = Exercise(
+    solution=lookup,
+    starter='''
+def lookup(ids, n, most):
+    """A list of ids -> a list of up to `most`: those that followed the last n ids, the last time."""
+    raise NotImplementedError
+''',
+    hints=[
+        "The ending is `ids[-n:]`. Compare it with `ids[end - n : end]` for earlier values of `end`.",
+        "Count `end` down from `len(ids) - 1` to `n`, so that the first match is the latest.",
+        "At a match, return `ids[end : end + most]`. After the loop, return `[]`.",
+    ],
+    cases=_lookup_cases,
+    mistakes={
+        **{
+            partial(_lookup_slipped, slip): hint
+            for slip, hint in {
+                "itself": "You never guess: the ending matches itself, and nothing follows it. Look earlier.",
+                "earliest": "You took the earliest match. Take the latest.",
+                "match": "Your guesses begin with the match itself. Return what follows it.",
+                "no limit": "You return all that follows the match. Stop after `most` ids.",
+                "one token": "You match only the last id. All of the last `n` must match.",
+                "start": "You miss a match at the very start of the list.",
+                "no overlap": "You miss a match that overlaps the ending. One id after it is enough.",
+                "too few": "You skip a match that has fewer than `most` ids after it. Return those it has.",
+            }.items()
+        },
+        lambda ids, n, most: lookup(ids, n, most) or None: "With no match, return an empty list.",
+    },
+)
+
+
+def accept_or_resample(target: np.ndarray, draft: np.ndarray, guess: int) -> tuple[float, np.ndarray]:
+    chance = min(1.0, target[guess] / draft[guess])
+    missing = np.maximum(target - draft, 0)
+    return chance, missing / missing.sum() if missing.any() else target
+
+
+def _rule_cases() -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+    target, draft = np.array([0.5, 0.2, 0.3]), np.array([0.2, 0.6, 0.2])
+    yield target, draft, 1
+    yield target, draft, 0  # the target likes it better than the draft did
+    yield target, np.array([0.0, 0.0, 1.0]), 2  # a draft that does not sample, such as lookup
+    yield np.array([0.0, 1.0, 0.0]), np.array([1.0, 0.0, 0.0]), 0  # greedy, and wrong
+    yield np.array([0.0, 1.0, 0.0]), np.array([0.0, 1.0, 0.0]), 1  # greedy, and right
+    target, draft = np.random.default_rng(0).dirichlet(np.ones(20), 2)
+    yield target, draft, int(np.argsort(target / draft)[5])
+
+
+def _what_counts(rule: Function, *arguments: Any) -> Any:
+    """After a sure guess, the fallback is never used. So any will do, but for one made by 0 / 0."""
+    answer = rule(*arguments)
+    if not isinstance(answer, tuple | list) or len(answer) != 2:
+        return answer
+    chance, fallback = answer
+    if np.ndim(chance) == 0 and np.isclose(chance, 1):
+        has_nan = fallback is not None and np.isnan(fallback).any()
+        return chance, "a fallback of NaN" if has_nan else "any fallback"
+    return chance, fallback
+
+
+def _rule_slipped(slip: str, target: np.ndarray, draft: np.ndarray, guess: int) -> tuple[float, np.ndarray]:
+    chance, fallback = accept_or_resample(target, draft, guess)
+    missing, others = np.maximum(target - draft, 0), target * (np.arange(len(target)) != guess)
+    chances = {
+        "no cap": target[guess] / draft[guess],
+        "upside down": min(1.0, draft[guess] / target[guess]),
+        "no ratio": target[guess],
+        "greedy": float(guess == target.argmax()),
+    }
+    weights = {"others": others, "abs": np.abs(target - draft), "excess": np.maximum(draft - target, 0)}
+    fallbacks = {"target": target, "not rescaled": missing, "0 / 0": missing / missing.sum()}
+    fallbacks |= {name: each / each.sum() for name, each in weights.items() if each.any()}
+    return chances.get(slip, chance), fallbacks.get(slip, fallback)
+
+
+ACCEPT_OR_RESAMPLE = Exercise(
+    solution=accept_or_resample,
+    starter='''
+def accept_or_resample(target, draft, guess):
+    """target, draft: (vocabulary,) -> (the chance of accepting `guess`, a fallback: (vocabulary,))."""
+    raise NotImplementedError
+''',
+    hints=[
+        "The chance is the green share of the draft's bar for `guess`: a ratio, and at most 1.",
+        "What is missing is `np.maximum(target - draft, 0)`. Scale it to sum to 1.",
+        "If `missing.sum()` is 0, the two agree and nothing is rejected. Give `target` as the fallback.",
+    ],
+    cases=_rule_cases,
+    observe=_what_counts,
+    mistakes={
+        partial(_rule_slipped, slip): hint
+        for slip, hint in {
+            "target": "You fall back on the target itself, so tokens that have had their share get more.",
+            "others": "You leave out only the guess. Take away all that the draft has: `target - draft`.",
+            "abs": "Where the draft has more than the target, nothing is missing. Clip at 0, with no `abs`.",
+            "excess": "Your fallback is the draft's excess. It should be what the target has more of.",
+            "not rescaled": "The fallback has the right shape, but does not sum to 1.",
+            "0 / 0": "When nothing is missing, you divide 0 by 0. Fall back on `target` then.",
+            "no cap": "A chance cannot be above 1.",
+            "upside down": "The ratio is upside down. The target's probability goes on top.",
+            "no ratio": "You accept with the target's probability. Divide it by the draft's.",
+            "greedy": "You accept only the target's favourite, which is right for greedy decoding alone.",
+        }.items()
+    },
+)
+
+
+def expected_gain(acceptance: float, guesses: int, cost: float) -> float:
+    tokens = sum(acceptance**kept for kept in range(guesses + 1))  # the first term is the target's own token
+    return tokens / (1 + guesses * cost)
+
+
+def _tokens(acceptance: float, guesses: int) -> float:
+    return expected_gain(acceptance, guesses, 0)
+
+
+EXPECTED_GAIN = Exercise(
+    solution=expected_gain,
+    starter='''
+def expected_gain(acceptance, guesses, cost):
+    """Three numbers -> how many times faster than plain decoding. A guess costs `cost` of a plain pass."""
+    raise NotImplementedError
+''',
+    hints=[
+        "Divide the tokens that a round gives, on average, by what it costs in plain passes.",
+        "One token is sure. Guess 1 adds one with the chance `acceptance`, and guess 2 needs both to hold.",
+        "The tokens are `1 + a + a**2 + ... + a**guesses`, and the cost is `1 + guesses * cost`.",
+    ],
+    cases=[(0.5, 2, 0.2), (0.8, 4, 0.1), (0.9, 3, 0.0), (0.0, 4, 0.25), (1.0, 4, 0.5), (0.7, 0, 0.3)],
+    mistakes={
+        lambda a, k, c: (1 + a * k) / (1 + k * c): (
+            "You count each guess by itself. One is of use only if all those before it were accepted."
+        ),
+        lambda a, k, c: (_tokens(a, k) - 1) / (1 + k * c): (
+            "You left out the target's own token. Every round gives one, even if no guess is accepted."
+        ),
+        lambda a, k, c: _tokens(a, k - 1) / (1 + k * c): (
+            "The sum is one term short. If all the guesses are accepted, there are `guesses + 1` tokens."
+        ),
+        lambda a, k, c: _tokens(a, k): "That is the tokens of a round. Divide by what the round costs.",
+        lambda a, k, c: _tokens(a, k) / (1 + c): "You pay for one guess. Each of them costs `cost`.",
+        lambda a, k, c: (1 - a ** (k + 1)) / (1 - a) / (1 + k * c): (
+            "The geometric series' formula divides by 0 when `acceptance` is 1. Add up the terms instead."
+        ),
+    },
+)
+
+TITLE = "18 · Speculative decoding"
+EXERCISES = [LOOKUP, ACCEPT_OR_RESAMPLE, EXPECTED_GAIN]
