@@ -5,11 +5,11 @@ import json
 
 from llamalab._display import typed_number
 from llamalab._errors import LlamalabError, brief, number
+from llamalab.cli.options import token_count
 from llamalab.sizing.cache_sizes import ENGINES
 from llamalab.sizing.fitting import Fit
 from llamalab.sizing.presets import SHAPES
 
-TOKENS = {"k": 2**10, "m": 2**20}
 BYTES = {
     prefix + ending: base**power
     for ending, base in (("ib", 1024), ("b", 1000), ("", 1000))
@@ -34,14 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    context = None if arguments.context is None else _tokens(arguments.context)
+    context = None if arguments.context is None else token_count(arguments.context)
     budget = None if arguments.budget is None else _bytes(arguments.budget)
     fit = Fit(arguments.model, context, budget, arguments.engine)
     print(json.dumps(fit.as_dict(), indent=2) if arguments.json else fit)
-
-
-def _tokens(text: str) -> int:
-    return round(number("--context", typed_number(text, "--context 32k", TOKENS), least=1, most=1e9))
 
 
 def _bytes(text: str) -> int:

@@ -4,6 +4,11 @@ import argparse
 import inspect
 from collections.abc import Callable
 
+from llamalab._display import typed_number
+from llamalab._errors import number
+
+TOKENS = {"k": 2**10, "m": 2**20}
+
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -13,6 +18,11 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="a GGUF file, a folder of safetensors, hf://owner/repo or hf://owner/repo/file.gguf "
         "(default: SmolLM2-135M-Instruct, downloaded once)",
     )
+
+
+def token_count(text: str, least: int = 1) -> int:
+    """The value of --context, such as 8192 or 32k."""
+    return round(number("--context", typed_number(text, "--context 32k", TOKENS), least=least, most=1e9))
 
 
 def add_settings(

@@ -11,10 +11,18 @@ from gguf import TokenType
 from llamalab._display import html_table, progress, text_table
 from llamalab._errors import LlamalabError, brief, whole_number
 from llamalab.model.checks import check_length
+from llamalab.model.config import Config
 from llamalab.model.model import Ids, Model, engine_of
 from llamalab.model.scoring import predictions
-from llamalab.text.prompts import opening_ids
+from llamalab.text.prompts import text_ids
 from llamalab.text.tokenizer import checked_ids
+
+
+class _DefaultLength(int):
+    """A default that can be told from the same number given as an argument."""
+
+
+DEFAULT_WINDOW = _DefaultLength(512)
 
 
 class Estimate(NamedTuple):
@@ -91,15 +99,18 @@ class ModelComparison:
         return html_table(f"Over {self.tokens:,} tokens, with standard errors", self._rows())
 
 
-def perplexity(model: Model, text: str | Ids, *, context: int = 512) -> float:
+def perplexity(model: Model, text: str | Ids, *, context: int = DEFAULT_WINDOW) -> float:
     """exp of the mean loss. The text is cut into windows of `context` tokens, each run from an empty cache.
 
-    Every token but a window's first is scored.
+    Every token but a window's first is scored. If the model asks for BOS, it replaces that first token.
+    By default, a window is no longer than the model was trained on.
     """
     return score([model], text, context)[0].perplexity.value
 
 
-def compare_models(reference: Model, other: Model, text: str | Ids, *, context: int = 512) -> ModelComparison:
+def compare_models(
+    reference: Model, other: Model, text: str | Ids, *, context: int = DEFAULT_WINDOW
+) -> ModelComparison:
     """On `perplexity`'s tokens: the mean of KL(reference ‖ other), and how often their best guesses agree."""
     ours, theirs = score([reference, other], text, context)
     values, errors = zip(ours.perplexity, theirs.perplexity, strict=True)
@@ -108,10 +119,10 @@ def compare_models(reference: Model, other: Model, text: str | Ids, *, context: 
 
 def score(models: Sequence[Model], text: Any, context: int) -> list[Score]:
     """The first model is the reference. They all go through the text in step, so that no logits are kept."""
-    context, scores = whole_number("context", context, 2), [Score() for _ in models]
-    ids = _shared_ids(models, text)
+    ids, scores = _shared_ids(models, text), [Score() for _ in models]
+    context = window_length([model.config for model in models], len(ids), context)
     for model in models:
-        check_length(engine_of(model), min(context, len(ids)), model.config.context, "A window has")
+        check_length(engine_of(model), context, model.config.context, "A window has")
     total = len(ids) - math.ceil(len(ids) / context)
     with progress(desc="Scoring", total=total, unit="token", delay=2) as bar:
         for token, *rows in _in_step(models, ids, context):
@@ -124,6 +135,13 @@ def score(models: Sequence[Model], text: Any, context: int) -> list[Score]:
     return scores
 
 
+def window_length(configs: Sequence[Config], tokens: int, context: int) -> int:
+    """The length of the windows into which a text of so many tokens is really cut."""
+    if context is DEFAULT_WINDOW:
+        context = min(context, *(config.trained_context for config in configs))
+    return min(whole_number("context", context, 2), tokens)
+
+
 def kl_divergence(log_p: np.ndarray, log_q: np.ndarray) -> float:
     """The nats that are lost, on average, by predicting with q when tokens come from p."""
     p = np.exp(log_p)
@@ -133,9 +151,29 @@ def kl_divergence(log_p: np.ndarray, log_q: np.ndarray) -> float:
 
 def _in_step(models: Sequence[Model], ids: np.ndarray, context: int) -> Iterator[tuple[Any, ...]]:
     """Each token to be scored, with every model's prediction of it."""
-    for start in range(0, len(ids) - 1, context):
-        window = ids[start : start + context]
+    for window in _windows(models[0], ids, context):
         yield from zip(window[1:], *(predictions(engine_of(model), window) for model in models), strict=True)
+
+
+def _windows(model: Model, ids: np.ndarray, context: int) -> Iterator[np.ndarray]:
+    """A model that was trained with BOS predicts badly without it, so every window gets the text's BOS.
+
+    As in llama-perplexity, it replaces the window's first token, which is not scored in any case.
+    """
+    repeat_bos = len(ids) > context and _required_bos(model) == ids[0]
+    for start in range(0, len(ids) - 1, context):
+        window = ids[start : start + context].copy()
+        if repeat_bos:
+            window[0] = ids[0]
+        yield window
+
+
+def _required_bos(model: Model) -> int | None:
+    try:
+        tokenizer = model.tokenizer
+    except LlamalabError:  # a file with no usable tokenizer can still score ids
+        return None
+    return tokenizer.bos_id if tokenizer._add_bos else None
 
 
 def _shared_ids(models: Sequence[Model], text: Any) -> np.ndarray:
@@ -151,7 +189,7 @@ def _shared_ids(models: Sequence[Model], text: Any) -> np.ndarray:
                 f"{reference.file.path.name} and {other.file.path.name} have different vocabularies, so "
                 "their predictions cannot be compared. Score each on its own."
             )
-    ids = opening_ids(reference.tokenizer, text) if isinstance(text, str) else text
+    ids = text_ids(reference.tokenizer, text) if isinstance(text, str) else text
     if len(ids := checked_ids(ids, reference.config.vocabulary)) < 2:
         raise LlamalabError(f"Scoring takes at least two tokens, and the text has {len(ids)}.")
     return ids

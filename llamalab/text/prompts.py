@@ -38,8 +38,13 @@ def prompt_ids(
         )
     if not isinstance(prompt, str):
         return prompt, False
-    _warn_of_markers(tokenizer, prompt)
-    return opening_ids(tokenizer, prompt), False
+    return text_ids(tokenizer, prompt), False
+
+
+def text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """For a user's plain text, in which the spelling of a special token is only text."""
+    _warn_of_markers(tokenizer, text)
+    return opening_ids(tokenizer, text)
 
 
 def opening_ids(tokenizer: Tokenizer, text: str, special: bool = False) -> list[int]:
@@ -66,7 +71,7 @@ def _warn_of_markers(tokenizer: Tokenizer, text: str) -> None:
     if found:
         spells_bos = tokenizer._vocabulary.special[found[0]] == tokenizer.bos_id and text.startswith(found[0])
         warn(
-            f"The prompt spells out the special token {brief(found[0])}, which is read as ordinary text. "
+            f"The text spells out the special token {brief(found[0])}, which is read as ordinary text. "
             "For a chat, pass the messages themselves, not their rendering. Or else pass the ids from "
             f"tokenizer.encode(text, {'bos=False, ' if spells_bos else ''}special=True)."
         )

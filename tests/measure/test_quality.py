@@ -7,9 +7,10 @@ import pytest
 import llamalab
 from llamalab import measure
 from llamalab.cli import main
-from tests.support import DATA, DEFAULT, EVERY_MODEL, altered, expected, refused, tiny, tiny_path
+from tests.support import DATA, DEFAULT, EVERY_MODEL, altered, expected, python, refused, tiny, tiny_path
 
 SCORES = json.loads((DATA / "default-scores.json").read_text(encoding="utf-8"))
+WINDOWS = json.loads((DATA / "windows.json").read_text(encoding="utf-8"))
 TEXT = "The lamp is lit, and the llama reads by it.\nThen it sleeps. " * 3
 
 
@@ -114,7 +115,7 @@ def test_refusals(tmp_path):
     for call, message in [
         (lambda: measure.perplexity(model, [1]), "at least two tokens"),
         (lambda: measure.perplexity(model, [1, 2], context=1), "context must be"),
-        (lambda: measure.perplexity(model, [1] * 300), "A window has 300 tokens"),
+        (lambda: measure.perplexity(model, [1] * 300, context=512), "A window has 300 tokens"),
         (lambda: measure.perplexity("model.gguf", "text"), "Expected a model"),
         (lambda: measure.compare_models(model, swapped, "text"), "different vocabularies"),
         (lambda: model.log_probs([]), "no token ids"),
@@ -143,3 +144,56 @@ def test_the_command(tmp_path, capsys):
     assert f"{due.perplexities[1]:.3f} ± {due.perplexity_errors[1]:.3f}" in capsys.readouterr().out
     text.write_text(" \n")
     assert main(words) == 1 and "holds no text" in capsys.readouterr().err
+
+
+@pytest.fixture
+def with_bos(tmp_path):
+    return altered(tmp_path, "llama3-scaled", metadata={"tokenizer.ggml.add_bos_token": True})
+
+
+@pytest.mark.parametrize("context", WINDOWS["perplexities"])
+def test_each_window_begins_with_bos_if_the_model_asks_for_it(with_bos, context):
+    model, theirs = llamalab.load(with_bos, backend="numpy"), WINDOWS["perplexities"][context]
+    for text in (WINDOWS["text"], model.tokenizer.encode(WINDOWS["text"])):
+        assert measure.perplexity(model, text, context=int(context)) == pytest.approx(theirs, rel=1e-5)
+
+
+def test_the_default_window_is_at_most_the_trained_length(with_bos):
+    model = llamalab.load(with_bos, backend="numpy", context=512)
+    assert measure.perplexity(model, WINDOWS["text"]) == pytest.approx(WINDOWS["perplexities"]["256"], 1e-5)
+    assert measure.compare_models(model, model, WINDOWS["text"]).tokens == WINDOWS["tokens"] - 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "window"),
+    [([], 256), (["--context", "300"], 300), (["--context", "16k"], WINDOWS["tokens"])],
+    ids=["the trained length", "as asked", "the text's length"],
+)
+def test_eval_reports_the_window_that_it_used(with_bos, tmp_path, capsys, flags, window):
+    (text := tmp_path / "text.txt").write_text(WINDOWS["text"])
+    words = ["eval", str(with_bos), "--text", str(text), "--backend", "numpy", *flags]
+    assert main([*words, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    model = llamalab.load(with_bos, backend="numpy", context=window)
+    assert report["context"] == window
+    assert report["models"][0]["perplexity"] == measure.perplexity(model, WINDOWS["text"], context=window)
+    assert main(words) == 0 and f" of {window}." in capsys.readouterr().out
+
+
+def test_eval_makes_no_more_room_than_the_text_needs(tmp_path, capsys):
+    """Room for a million tokens would also switch LongRoPE to its factors for long texts."""
+    (text := tmp_path / "text.txt").write_text("The lamp is lit")
+    words = ["eval", str(tiny_path("phi3-longrope-partial")), "--text", str(text), "--backend", "numpy"]
+    assert main([*words, "--context", "1M", "--json"]) == 0
+    short = tiny("phi3-longrope-partial", context=32)
+    (record,) = json.loads(capsys.readouterr().out)["models"]
+    assert record["perplexity"] == measure.perplexity(short, "The lamp is lit")
+
+
+def test_a_special_token_in_the_text_is_treated_as_generate_treats_it(tmp_path):
+    model, text = tiny(), "One.<|endoftext|>Two."
+    with pytest.warns(llamalab.LlamalabWarning, match="spells out the special token"):
+        assert measure.perplexity(model, text) == measure.perplexity(model, model.tokenizer.encode(text))
+    (path := tmp_path / "text.txt").write_text(text)
+    run = python("-m", "llamalab", "eval", tiny_path(), "--text", path, "--backend", "numpy")
+    assert run.returncode == 0 and run.stderr.count("spells out the special token") == 1
