@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from llamalab.course.exercise import Exercise, Function
-from llamalab.course.lessons.kernel_checks import result
+from llamalab.course.kernel_checks import result
 from llamalab.kernel_runner.worker import Work
 
 if TYPE_CHECKING:  # the process that runs a kernel supplies it

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from llamalab.course.exercise import Exercise, Function
-from llamalab.course.lessons.kernel_checks import result
+from llamalab.course.kernel_checks import result
 from llamalab.course.lessons.kernel_maps import ONE_THREAD
 from llamalab.kernel_runner.worker import Work
 

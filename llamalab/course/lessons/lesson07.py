@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from llamalab import rope
 from llamalab.course.exercise import Exercise
 
 Tables = tuple[np.ndarray, np.ndarray]
@@ -33,8 +34,9 @@ def _powers(size: int) -> np.ndarray:
 def _drift_named(function: Callable[..., Any], context: int, size: int, theta: float) -> Any:
     """float32 spoils the far rows, and each way of using it spoils them differently. All get one name."""
     tables = function(context, size, theta)
+    exact = rope.precompute(context, size, theta)
     try:
-        error = np.abs(np.asarray(tables) - rope_tables(context, size, theta)).max(axis=(0, 2))  # by position
+        error = np.abs(np.asarray(tables) - exact).max(axis=(0, 2))  # by position
     except (TypeError, ValueError):
         return tables
     drifts = error[:2].max() <= 2e-6 < error.max() < 0.02
