@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from llamalab._errors import LlamalabError, brief
+from llamalab._errors import LlamalabError, brief, number
 from llamalab._interrupts import uninterrupted
 
 if TYPE_CHECKING:
@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,\s]\d{3})+(\.\d*)?")
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
 FORMULA_MARKS = tuple("=+-@＝＋－＠")
+TOKEN_UNITS = {"k": 2**10, "m": 2**20}
+BYTE_UNITS = {
+    prefix + ending: base**power
+    for ending, base in (("ib", 1024), ("b", 1000), ("", 1000))
+    for power, prefix in enumerate("kmgt", 1)
+}
 
 
 def size_text(nbytes: float) -> str:
@@ -36,6 +42,21 @@ def typed_number(text: str, example: str, units: Mapping[str, float] | None = No
         return scale * float(re.sub(r"[,\s]", "", digits) if THOUSANDS.fullmatch(digits) else digits)
     except ValueError:
         raise LlamalabError(f"{brief(text)} is not a number. Try {example}.") from None
+
+
+def typed_tokens(name: str, text: str, example: str, *, least: int = 1) -> int:
+    """A count of tokens, such as 8192, 32k or 1M. As is usual for a context, k is 1,024."""
+    return round(number(name, typed_number(text, example, TOKEN_UNITS), least=least, most=1e9))
+
+
+def typed_bytes(name: str, text: str, example: str, *, least: int = 1) -> float:
+    """An amount of memory in bytes, from a text such as 8G, 8 GB or 24GiB."""
+    return number(name, typed_number(text, example, BYTE_UNITS), least=least, most=1e15)
+
+
+def lacks_unit(text: str, nbytes: float) -> bool:
+    """Whether an amount of memory was typed as a bare number that is too small to be meant as bytes."""
+    return nbytes < 1e5 and not text.strip()[-1].isalpha()
 
 
 @uninterrupted()  # tqdm imports more as it makes its first bar

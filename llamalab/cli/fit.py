@@ -3,18 +3,12 @@
 import argparse
 import json
 
-from llamalab._display import typed_number
-from llamalab._errors import LlamalabError, brief, number
+from llamalab._display import lacks_unit, typed_bytes
+from llamalab._errors import LlamalabError, brief
 from llamalab.cli.options import token_count
 from llamalab.sizing.cache_sizes import ENGINES
 from llamalab.sizing.fitting import Fit
 from llamalab.sizing.presets import SHAPES
-
-BYTES = {
-    prefix + ending: base**power
-    for ending, base in (("ib", 1024), ("b", 1000), ("", 1000))
-    for power, prefix in enumerate("kmgt", 1)
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +35,7 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _bytes(text: str) -> int:
-    nbytes = number("--budget", typed_number(text, "--budget 8GB", BYTES), least=1, most=1e15)
-    if nbytes < 1e5 and text.strip()[-1].isdigit():  # surely not meant as bytes
+    nbytes = typed_bytes("--budget", text, "--budget 8GB")
+    if lacks_unit(text, nbytes):
         raise LlamalabError(f"The budget {brief(text)} needs a unit, as in --budget {nbytes:g}GB.")
     return round(nbytes)

@@ -4,10 +4,7 @@ import argparse
 import inspect
 from collections.abc import Callable
 
-from llamalab._display import typed_number
-from llamalab._errors import number
-
-TOKENS = {"k": 2**10, "m": 2**20}
+from llamalab._display import typed_tokens
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +19,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def token_count(text: str, least: int = 1) -> int:
     """The value of --context, such as 8192 or 32k."""
-    return round(number("--context", typed_number(text, "--context 32k", TOKENS), least=least, most=1e9))
+    return typed_tokens("--context", text, "--context 32k", least=least)
 
 
 def add_settings(
