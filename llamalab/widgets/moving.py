@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from html import escape
 from typing import Any, ClassVar, Literal
 
@@ -25,6 +25,7 @@ class Control:
 
     `runs` says who answers a change. "browser": the script alone. "python": `_data` is called again, so a
     saved copy cannot offer it. "ahead": the same, but a saved copy carries the data for every option.
+    "both": `_data` is called again, and a saved copy draws from what `_saved_data` gave it.
     """
 
     name: str
@@ -33,7 +34,7 @@ class Control:
     _: KW_ONLY
     label: str = ""  # by default the name
     labels: Sequence[str] = ()  # one for each option
-    runs: Literal["browser", "ahead", "python"] = "python"
+    runs: Literal["browser", "ahead", "both", "python"] = "python"
     hidden: bool = False
     disabled: bool = False
 
@@ -45,6 +46,17 @@ class Control:
         if value not in self.options:
             raise LlamalabError(f"{self.label or self.name} cannot be {brief(value)}.")
         self.value = self.options[self.options.index(value)]
+
+    def within_range(self, value: Any) -> Any:
+        """The nearest option, if the options are a range. It may have shrunk since `value` was chosen."""
+        if isinstance(self.options, range) and isinstance(value, int):
+            return min(max(value, self.options[0]), self.options[-1])
+        return value
+
+    def include(self, value: float) -> None:
+        """Move to a number that was given or typed, and make it one of the options if it is not yet."""
+        self.options = sorted({*self.options, value})
+        self.take(value)
 
     def described(self) -> dict[str, Any]:
         """What js/controls.js makes it from."""
@@ -62,6 +74,18 @@ class Slider(Control):
 
 class Menu(Control):
     """One of a list."""
+
+
+class NumberBox(Control):
+    """A whole number to type, from a range that is too long for a slider."""
+
+
+@dataclass(eq=False)
+class Button(Control):
+    """A click gives other controls the values in `moves`, in that order."""
+
+    options: Sequence[Any] = (None,)
+    moves: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -82,6 +106,18 @@ class TextBox(Control):
 
     def take(self, value: Any) -> None:
         self.value = str(value)
+
+
+@dataclass(eq=False, kw_only=True)
+class SearchList(TextBox):
+    """A search, which is sent as it is typed, above a list of what it has found.
+
+    Each of `entries` is a label and the moves of other controls that choosing it makes, as for a `Button`.
+    A saved copy searches the labels that it was saved with.
+    """
+
+    entries: Sequence[tuple[str, dict[str, Any]]] = ()
+    status: str = ""  # a line under the list
 
 
 class Stage(anywidget.AnyWidget):
@@ -112,6 +148,10 @@ class MovingFigure(Panel):
         """What to draw for the controls' values: JSON's types and NumPy's. A "caption" is shown as text."""
         raise NotImplementedError
 
+    def _saved_data(self) -> dict[str, Any]:
+        """`_data` for a saved copy, which must also cover the options of the "both" controls."""
+        return self._data()
+
     def _changed(self, control: Control) -> None:
         """Called before `_data`, for a control that resets others or reads something."""
 
@@ -133,8 +173,9 @@ class MovingFigure(Panel):
 
         def update() -> None:
             for name, value in changes.items():
-                self._controls[name].take(value)
-                self._changed(self._controls[name])
+                control = self._controls[name]
+                control.take(control.within_range(value))
+                self._changed(control)
             if refused or any(self._controls[name].runs != "browser" for name in changes):
                 self._frame = self._new_frame()
 
@@ -175,7 +216,7 @@ class MovingFigure(Panel):
                 for control, value in zip(ahead, values, strict=True):
                     control.value = value
                 try:
-                    frame = self._new_frame()
+                    frame = self._saved_data() | {"controls": self._described()}
                 except LlamalabError as error:
                     frame = {"controls": self._described(), "refused": True, "caption": str(error)}
                 frames.append(

@@ -1,5 +1,6 @@
 // The controls that moving.py describes, as the browser's own inputs, which know keys and fingers already.
 import { clamp, html, number } from "./dom.js";
+import { searchList } from "./search_list.js";
 
 // A range of options comes as {start, step, length}.
 export const optionAt = ({ options }, index) => (Array.isArray(options) ? options[index] : options.start + index * options.step);
@@ -11,6 +12,7 @@ function labelAt(control, index) {
 }
 
 // Each maker fills `box`, calls `set` with new values, and returns a function that shows a control and its value.
+// `move` sets other controls.
 const MAKERS = {
   Slider(box, first, set) {
     let control = first;
@@ -38,6 +40,29 @@ const MAKERS = {
       select.selectedIndex = indexOf(control, value);
     };
   },
+
+  NumberBox(box, first, set) {
+    let control = first, shown;
+    const input = html(box, "input", { type: "number" });
+    input.onchange = () => {
+      const index = input.value === "" ? indexOf(control, shown) : indexOf(control, input.valueAsNumber);
+      input.value = shown = optionAt(control, clamp(index, 0, control.options.length - 1));
+      set(shown);
+    };
+    return (latest, value) => {
+      control = latest;
+      [input.min, input.max] = [optionAt(control, 0), optionAt(control, control.options.length - 1)];
+      if (value !== shown) input.value = shown = value; // and otherwise leave what is being typed
+    };
+  },
+
+  Button(box, first, _, { move }) {
+    let control = first;
+    html(box, "button", {}, first.label).onclick = () => move(control.moves);
+    return (latest) => (control = latest);
+  },
+
+  SearchList: searchList,
 
   Checkbox(box, _, set) {
     const input = html(box, "input", { type: "checkbox" });
@@ -85,6 +110,7 @@ function player(box, input, control) {
 // Returns a function that brings the controls in `parent` up to date.
 export function controls(parent, set, hasPython) {
   const made = new Map();
+  const move = (moves) => Object.entries(moves).forEach(([name, value]) => set(name, value));
   return (described, state) => {
     for (const control of described) {
       const needsPython = !hasPython && control.runs === "python";
@@ -93,8 +119,8 @@ export function controls(parent, set, hasPython) {
         const wide = control.wide || control.rows > 1 ? "wide" : "";
         const box = html(parent, "div", { class: `control ${control.kind} ${wide}` });
         const label = html(box, "label", { for: `control-${made.size}` });
-        const show = MAKERS[control.kind](box, control, (value) => set(control.name, value));
-        box.querySelector("input, select, textarea").id = label.htmlFor;
+        const show = MAKERS[control.kind](box, control, (value) => set(control.name, value), { move, hasPython });
+        box.querySelector("input, select, textarea, button").id = label.htmlFor;
         if (needsPython) html(box, "span", { class: "note" }, "needs Python");
         made.set(control.name, { box, label, show });
       }
@@ -105,7 +131,7 @@ export function controls(parent, set, hasPython) {
       if (label.textContent !== control.label) label.textContent = control.label;
       box.hidden = control.hidden;
       for (const input of box.querySelectorAll("input, select, textarea, button")) input.disabled = control.disabled || needsPython;
-      show(control, state[control.name]);
+      show(control, state[control.name], state);
     }
   };
 }
