@@ -64,6 +64,18 @@ def token_by_token(model, ids):
     return np.concatenate([model.logits([token], cache=cache) for token in ids])
 
 
+def counting(model):
+    """A twin of the model, and a list that gets the number of tokens in each of its passes."""
+    fed = []
+    return model.with_ops(embed=lambda table, ids: fed.append(len(ids)) or table[ids]), fed
+
+
+def never_stop(ids, logits):
+    """A logits processor that masks the tiny models' control tokens."""
+    logits[:5] = -np.inf
+    return logits
+
+
 def ragged_batch(model, ids):
     """Four sequences of `ids` that arrive late and leave early: all their logits, and each one's token."""
     caches, logits, rows = [model.new_cache(n) for n in (64, 200, 41, 64)], [], []

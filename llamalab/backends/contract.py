@@ -99,6 +99,13 @@ class Backend:
                 Stored(store, twin).view()[...] = Stored(store, span).view()
         return twin.storage
 
+    def copy_state(self, target: Value, source: Value, layout: Layout) -> None:
+        """Copy the recurrent state, which is the first part of any storage, from one to another."""
+        target[: layout.state_bytes] = source[: layout.state_bytes]
+
+    def clear_state(self, storage: Value, layout: Layout) -> None:
+        storage[: layout.state_bytes] = 0
+
     def read(self, stored: Stored) -> Array:
         """A float32 copy, on the host."""
         return stored.view().astype(np.float32)

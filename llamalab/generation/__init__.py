@@ -7,4 +7,5 @@ request.py     the keywords of `generate`, and all that one reply needs
 scheduler.py   which requests go into each pass
 batching.py    many replies at once
 speculation.py several tokens of one reply at once
+replies.py     where the model hands over its prompts, and one of the loops above is chosen
 """

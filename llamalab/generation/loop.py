@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol
 
 from llamalab.backends.contract import Backend
+from llamalab.backends.layout import Layout
 from llamalab.backends.operations import Value
 from llamalab.files.blocks import Array
 
@@ -17,6 +18,15 @@ class Engine(Protocol):
     @property
     def backend(self) -> Backend: ...
 
+    @property
+    def config(self) -> Any: ...
+
+    @property
+    def layout(self) -> Layout: ...
+
+    @property
+    def needs_whole_prompts(self) -> bool: ...
+
     def new_cache(self, context: int | None = None) -> Cache: ...
 
     def reuse_prefix(self, cache: Cache, ids: Sequence[int]) -> int: ...
@@ -28,17 +38,29 @@ class Engine(Protocol):
     ) -> Iterator[tuple[Value, int]]: ...
 
 
-def prefill(engine: Engine, prompt: Sequence[int], cache: Cache) -> Value:
-    """Read a prompt, many tokens to a pass. Returns the logits of the token to follow: (1, vocabulary)."""
-    cached = engine.reuse_prefix(cache, prompt)  # prefix caching: this many need not run again
-    *_, (logits, _) = engine.last_logits([prompt[cached:]], [cache])
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many ids the two begin with in common."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
+
+
+def feed(engine: Engine, ids: Sequence[int], cache: Cache) -> Value:
+    """Add `ids` to the cache. Returns the logits of the token to follow: (1, vocabulary)."""
+    *_, (logits, _) = engine.last_logits([ids], [cache])
     return logits
+
+
+def prefill(engine: Engine, prompt: Sequence[int], cache: Cache) -> Value:
+    """Read a prompt, many tokens to a pass. Returns the logits of the token to follow."""
+    engine.reuse_prefix(cache, prompt)  # prefix caching: what the cache already holds need not run again
+    return feed(engine, prompt[len(cache) :], cache)
 
 
 def decode(engine: Engine, token: int, cache: Cache) -> Value:
     """Read one more token. The cache stands for all those before it."""
-    [(logits, _)] = engine.last_logits([[token]], [cache])
-    return logits
+    return feed(engine, [token], cache)
 
 
 def write_reply(

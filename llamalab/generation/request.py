@@ -3,15 +3,20 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from llamalab._errors import LlamalabError, brief, number, whole_number
-from llamalab.backends.contract import Backend
 from llamalab.backends.sampling import Sampler
 from llamalab.generation.choosing import Chooser, LogitsProcessor, RepetitionPenalty
+from llamalab.generation.loop import Engine
 from llamalab.generation.text import StopStrings, Transcript
-from llamalab.text.prompts import prompt_ids
-from llamalab.text.tokenizer import StreamDecoder, Tokenizer, checked_ids
+from llamalab.text.tokenizer import StreamDecoder, Tokenizer
+
+
+class Prompt(NamedTuple):
+    """A prompt that the model has tokenized and checked."""
+
+    ids: list[int]
+    opens_message: bool  # the reply begins a message of a chat, and does not continue a text
+    room: int  # the tokens that still fit in the context
 
 
 class Request(NamedTuple):
@@ -26,18 +31,14 @@ class Request(NamedTuple):
 
 
 class Settings:
-    """What all the replies of one call share."""
+    """What all the replies of one call share. `draft` is None, "lookup" or a draft model's engine."""
 
-    def __init__(self, backend: Backend, tokenizer: Tokenizer, keywords: Mapping[str, Any]) -> None:
-        self.backend, self.tokenizer = backend, tokenizer
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, draft: Any, keywords: Mapping[str, Any]) -> None:
+        self.engine, self.tokenizer, self.draft = engine, tokenizer, draft
         self.max_tokens = whole_number("max_tokens", keywords["max_tokens"])
         self.sampler = Sampler(*(keywords[name] for name in ("temperature", "top_k", "top_p", "min_p")))
         self.seed = None if keywords["seed"] is None else whole_number("seed", keywords["seed"])
-        self.draft, self.draft_tokens = (
-            keywords["draft"],
-            whole_number("draft_tokens", keywords["draft_tokens"], 1),
-        )
-        self.chat = {name: keywords[name] for name in ("continue_final_message", "chat_template_kwargs")}
+        self.draft_tokens = whole_number("draft_tokens", keywords["draft_tokens"], 1)
         self.stop = _one_or_many(
             keywords["stop"],
             lambda string: isinstance(string, str) and bool(string),
@@ -45,21 +46,20 @@ class Settings:
         )
         self.processors = logits_processors(keywords["logits_processor"], keywords["repetition_penalty"])
 
-    def request(self, prompt: Any, vocabulary: int, context: int, number: int = 0) -> Request:
-        """The `number`-th reply of the call. The caller must refuse a prompt longer than `context`."""
-        ids, opens_message = prompt_ids(self.tokenizer, prompt, **self.chat)
-        if not (ids := checked_ids(ids, vocabulary).tolist()):
-            raise LlamalabError("The prompt is empty. The model needs at least one token to continue from.")
-        seed, room = None if self.seed is None else self.seed + number, context - len(ids)
+    def request(self, prompt: Prompt, index: int = 0) -> Request:
+        """All that is needed for the reply to the call's `index`-th prompt."""
+        ids, seed = prompt.ids, None if self.seed is None else self.seed + index
         transcript = Transcript(
-            decoder=StreamDecoder(self.tokenizer, None if opens_message else ids[-1]),
+            decoder=StreamDecoder(self.tokenizer, None if prompt.opens_message else ids[-1]),
             stops=StopStrings(self.stop),
             stop_ids=self.tokenizer.stop_ids,
-            limit=min(self.max_tokens, room),
-            at_limit="max_tokens" if self.max_tokens <= room else "context",
+            limit=min(self.max_tokens, prompt.room),
+            at_limit="max_tokens" if self.max_tokens <= prompt.room else "context",
             prompt_tokens=len(ids),
         )
-        return Request(ids, Chooser(self.backend, ids, self.sampler, self.processors, seed), transcript)
+        return Request(
+            ids, Chooser(self.engine.backend, ids, self.sampler, self.processors, seed), transcript
+        )
 
 
 def logits_processors(given: Any, repetition_penalty: Any = 1) -> list[LogitsProcessor]:
@@ -68,12 +68,6 @@ def logits_processors(given: Any, repetition_penalty: Any = 1) -> list[LogitsPro
     processors = _one_or_many(given, callable, rule)
     penalty = number("repetition_penalty", repetition_penalty, above=0)
     return processors if penalty == 1 else [RepetitionPenalty(penalty), *processors]
-
-
-def is_many(prompt: Any) -> bool:
-    """Whether it is a list of prompts: of texts, of chats or of lists of ids."""
-    is_list = isinstance(prompt, list | tuple) or (isinstance(prompt, np.ndarray) and prompt.ndim > 0)
-    return is_list and len(prompt) > 0 and isinstance(prompt[0], str | list | tuple | np.ndarray)
 
 
 def _one_or_many(given: Any, is_good: Callable[[Any], bool], rule: str) -> list[Any]:

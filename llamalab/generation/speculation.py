@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamalab.generation.choosing import Chooser, draw_from
-from llamalab.generation.loop import Cache, Engine, decode, prefill
+from llamalab.backends.operations import Value
+from llamalab.generation.choosing import draw_from
+from llamalab.generation.loop import Cache, Engine, common_length, decode, feed, prefill
 from llamalab.generation.request import Request
 
 NGRAMS = 4, 3, 2  # the lengths that prompt lookup tries to match. One token alone misleads too often
@@ -51,17 +52,19 @@ class PromptLookup:
 class DraftModel:
     """A smaller model writes on, with the target's sampler. Either's table may have more padding."""
 
-    def __init__(self, engine: Engine, own_size: int, target_size: int, slots: int, chooser: Chooser) -> None:
-        self.engine, self.own_size, self.target_size, self.chooser = engine, own_size, target_size, chooser
-        self.cache, self.slots = engine.new_cache(slots), slots
+    def __init__(self, engine: Engine, target_size: int, request: Request) -> None:
+        self.engine, self.chooser, self.prompt = engine, request.chooser, request.prompt
+        self.own_size, self.target_size = engine.config.vocabulary, target_size
+        self.slots = min(request.slots, engine.config.context)
+        self.cache = engine.new_cache(self.slots)
+        self.read: list[int] = []  # the ids in the cache
 
     def __call__(self, ids: list[int], most: int) -> list[Guess]:
+        if max(ids) >= self.own_size:
+            return []
         guesses: list[Guess] = []
-        for _ in range(min(most, self.slots - len(ids)) if max(ids) < self.own_size else 0):
-            if guesses:
-                value = decode(self.engine, guesses[-1].token, self.cache)
-            else:  # this also forgets the guesses that were rejected
-                value = prefill(self.engine, ids, self.cache)
+        for _ in range(min(most, self.slots - len(ids))):
+            value = self.feed([guesses[-1].token]) if guesses else self.catch_up(ids)
             logits = np.full(self.target_size, -np.inf, np.float32)
             logits[: self.own_size] = self.engine.backend.to_numpy(value)[0, : self.target_size]
             chances = self.chooser.chances(logits)
@@ -69,6 +72,22 @@ class DraftModel:
             if self.chooser.probability(logits, guesses[-1].token) < LEAST_CONFIDENCE:
                 break
         return guesses
+
+    def catch_up(self, ids: list[int]) -> Value:
+        """Forget the guesses that were rejected, and read what the target has written since."""
+        if not self.read:
+            self.feed(self.prompt)
+        kept = common_length(self.read, ids[:-1])
+        self.cache.truncate(kept)
+        del self.read[kept:]
+        if self.engine.needs_whole_prompts:  # the draft has an edit, which must see each token alone
+            for token in ids[kept:-1]:
+                self.feed([token])
+        return self.feed(ids[len(self.read) :])
+
+    def feed(self, ids: list[int]) -> Value:
+        self.read += ids
+        return feed(self.engine, ids, self.cache)
 
 
 def accept_or_resample(target: np.ndarray, guess: Guess, random: np.random.Generator) -> int:
@@ -87,33 +106,49 @@ def accept_or_resample(target: np.ndarray, guess: Guess, random: np.random.Gener
     return draw_from(missing, random)
 
 
+def check_guesses(
+    engine: Engine, request: Request, cache: Cache, guesses: list[Guess], last: int
+) -> list[Checked]:
+    """One pass over the last token and the guesses. Returns those that are accepted, and one token more."""
+    chooser, guessed = request.chooser, tuple(guess.token for guess in guesses)
+    rows = engine.all_logits([last, *guessed], cache)
+    chosen: list[Checked] = []
+    for logits, guess in zip(rows, [*guesses, None], strict=True):  # if all are right, one more is free
+        target = chooser.chances(chooser.processed(logits))
+        if guess is None:
+            token = draw_from(target, chooser.random)
+        else:
+            token = accept_or_resample(target, guess, chooser.random)
+        accepted = guess is not None and token == guess.token
+        rejected = () if accepted else guessed[len(chosen) :]
+        chosen.append(Checked(*chooser.take(logits, token), accepted, rejected))
+        if not accepted or token in request.transcript.stop_ids:
+            break
+    return chosen
+
+
 def write_speculatively(
     engine: Engine, request: Request, cache: Cache, draft: Drafter, draft_tokens: int
 ) -> Iterator[Checked]:
-    """As `write_reply`, and with each token what became of the draft. It is for the caller to stop."""
-    ids, chooser, transcript = request.prompt.copy(), request.chooser, request.transcript
+    """As `write_reply`, and with each token what became of the draft. It is for the caller to stop.
+
+    A rejected guess costs a recurrent model the whole pass, since its state has to go back to a snapshot from
+    before it. So such a model pauses the guessing while it has wasted more tokens than it has written.
+    """
+    ids, chooser = request.prompt.copy(), request.chooser
+    is_recurrent, wasted = engine.layout.state_bytes > 0, 0
     chosen = [Checked(*chooser(prefill(engine, ids, cache)))]
     while True:
         yield from chosen
         ids += [each.token for each in chosen]
-        guesses = draft(ids, min(draft_tokens, request.slots - len(ids) - 1))
-        transcript.drafted += len(guesses)
+        is_paused = is_recurrent and wasted > len(ids) - len(request.prompt)
+        guesses = [] if is_paused else draft(ids, min(draft_tokens, request.slots - len(ids) - 1))
         if not guesses:
             chosen = [Checked(*chooser(decode(engine, ids[-1], cache)))]
             continue
-        chosen, guessed = [], tuple(guess.token for guess in guesses)
-        rows = engine.all_logits([ids[-1], *guessed], cache)
-        for logits, guess in zip(rows, [*guesses, None], strict=True):  # if all are right, one more is free
-            target = chooser.chances(chooser.processed(logits))
-            token = (
-                accept_or_resample(target, guess, chooser.random)
-                if guess
-                else draw_from(target, chooser.random)
-            )
-            accepted = guess is not None and token == guess.token
-            chosen.append(
-                Checked(*chooser.take(logits, token), accepted, () if accepted else guessed[len(chosen) :])
-            )
-            if not accepted or token in transcript.stop_ids:
-                break
-        cache.truncate(len(ids) + len(chosen) - 1)
+        request.transcript.drafted += len(guesses)
+        cache._request_snapshot()
+        chosen = check_guesses(engine, request, cache, guesses, ids[-1])
+        if len(chosen) <= len(guesses):
+            wasted += 1 + len(guesses)
+            cache.truncate(len(ids) + len(chosen) - 1)

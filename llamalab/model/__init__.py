@@ -1,3 +1,1 @@
-"""A model: its config and weights, the forward pass, the KV cache, generation and tracing."""
-
-from llamalab.model import generation as generation  # so that `llamalab.model.generation` resolves
+"""A model: its config and weights, the forward pass, the KV cache and tracing."""

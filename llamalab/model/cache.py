@@ -1,8 +1,8 @@
 """The cache: what a model remembers of the tokens so far, so that it need not compute it again.
 
 For a block with attention that is each token's key and value, the KV cache. For a recurrent block it is one
-state, which cannot be cut back. So the cache keeps a few snapshots, and the tokens since can be run again.
-The methods with an underscore are for engine.py.
+state, which cannot be cut back. So the cache keeps a few snapshots of it: see snapshots.py.
+The methods with an underscore are for engine.py and generation/.
 """
 
 import threading
@@ -17,10 +17,9 @@ from llamalab._display import size_text
 from llamalab._errors import LlamalabError, whole_number
 from llamalab.backends.contract import Backend
 from llamalab.backends.layout import Layout, Span, Store, Stored, keys_and_values, recurrent_state
-from llamalab.files.blocks import Array
 from llamalab.model.config import CACHE_TYPES, Config
+from llamalab.model.snapshots import Snapshots
 
-SNAPSHOT_EVERY, SNAPSHOTS_KEPT = 128, 4  # tokens, at the least; snapshots
 T = TypeVar("T")
 
 
@@ -54,7 +53,7 @@ class Cache:
         self._entries: list[Entry] = []
         self._states = layout.stores(per_slot=False)
         self._state_after: int | None = None  # how many tokens the recurrent state stands for, if it is whole
-        self._snapshots: dict[int, list[Array]] = {}  # of the state, by that number
+        self._snapshots = Snapshots()
         self._lock = threading.RLock()
 
     def __len__(self) -> int:
@@ -82,17 +81,19 @@ class Cache:
                 raise LlamalabError(f"The cache holds {len(self)} tokens, so it cannot be cut to {n}.")
             if (self._state_after or 0) > n:
                 self._state_after = None
-            self._snapshots = {after: state for after, state in self._snapshots.items() if after <= n}
+            self._snapshots.forget_after(n)
             del self._entries[n:]
 
     def remove(self, start: int, stop: int) -> None:
         """Evict the slots from `start` up to `stop`. The later ones move down, and keep their positions."""
         with self._exclusive():
             start, stop, length = whole_number("start", start), whole_number("stop", stop), len(self)
-            if not start <= stop <= length:
+            if start == stop:
+                return
+            if not start < stop <= length:
                 raise LlamalabError(f"The cache holds {length} tokens, so it has no slots {start} to {stop}.")
-            if start == stop or stop == length:
-                return self.truncate(length - (stop - start))
+            if stop == length:
+                return self.truncate(start)
             if self._states:
                 raise LlamalabError(
                     "This model has a recurrent state, in which all its tokens are mixed, so none can be "
@@ -152,27 +153,48 @@ class Cache:
                 return slot
         return min(len(self), len(ids))
 
+    def _ready_tokens(self) -> int:
+        """How many of its tokens will not go through the model again to rebuild a recurrent state."""
+        if not self._states:
+            return len(self)
+        return self._snapshots.latest if self._state_after is None else self._state_after
+
+    def _bookmark(self, *lengths: int) -> None:
+        """Take a snapshot whenever a pass begins after so many tokens, and keep it."""
+        self._snapshots.bookmark(lengths)
+
+    def _request_snapshot(self) -> None:
+        """Take a snapshot before the next new token, because the cache may soon be cut back to here."""
+        self._snapshots.requested = len(self)
+
     def _to_run_again(self) -> list[Entry]:
         """The next entries, of one writer, that the recurrent state does not yet stand for."""
         if not self._states:
             return []
         if self._state_after is None:
-            after = max(self._snapshots, default=0)
-            arrays = self._snapshots.get(after) or [np.zeros(s.shape, np.float32) for s in self._states]
-            for store, array in zip(self._states, arrays, strict=True):
-                self._backend.write(Stored(store, self._span(0, 0)), array)
-            self._state_after = after
+            self._restore_state()
         missing = self._entries[self._state_after :]
         return list(takewhile(lambda entry: entry.writer is missing[0].writer, missing))
+
+    def _restore_state(self) -> None:
+        """Go back to the latest snapshot, or to the empty state if there is none."""
+        after = self._snapshots.latest
+        if after:
+            self._backend.copy_state(self._storage, self._snapshots.states[after], self._layout)
+        else:
+            self._backend.clear_state(self._storage, self._layout)
+        self._state_after = after
+        self._request_snapshot()  # so that the tokens that now run again never have to run a third time
 
     def _reserve(self, tokens: int) -> Span:
         """The slots for a pass to write to. Until `_commit`, the recurrent state counts as lost."""
         start = len(self) if self._state_after is None else self._state_after
         if start + tokens > self._context:  # the kernels check no bounds
             raise LlamalabError(f"The cache has room for {self._context} tokens, not {start + tokens}.")
-        if self._states and start >= max(self._snapshots, default=0) + SNAPSHOT_EVERY:
-            state = [self._backend.read(Stored(store, self._span(0, 0))) for store in self._states]
-            self._snapshots = dict([*self._snapshots.items(), (start, state)][-SNAPSHOTS_KEPT:])
+        if self._states and self._snapshots.is_due(start):
+            snapshot = self._backend.new_storage(self._layout.state_bytes)
+            self._backend.copy_state(snapshot, self._storage, self._layout)
+            self._snapshots.add(start, snapshot)
         self._state_after = None
         return self._span(start, tokens)
 
@@ -181,20 +203,19 @@ class Cache:
         self._entries[span.start : span.seen] = [Entry(token, position, writer) for token, position in tokens]
         self._state_after = span.seen if self._states else None
 
-
-def undisturbed(steps: Iterator[T], cache: Cache) -> Iterator[T]:
-    """Go through `steps`, each of which expects the cache as the one before it left it."""
-    left: list[Entry] | None = None
-    while True:
-        with cache._exclusive():
-            if left is not None:
-                if cache._entries[: len(left)] != left:
-                    raise LlamalabError(
-                        "The cache changed while a reply was using it. Give each its own copy."
-                    )
-                cache.truncate(len(left))
-            step = next(steps, None)
-            left = cache._entries.copy()
-        if step is None:
-            return
-        yield step
+    def _undisturbed(self, steps: Iterator[T]) -> Iterator[T]:
+        """Go through `steps`, each of which expects the cache as the one before it left it."""
+        left: list[Entry] | None = None
+        while True:
+            with self._exclusive():
+                if left is not None:
+                    if self._entries[: len(left)] != left:
+                        raise LlamalabError(
+                            "The cache changed while a reply was using it. Give each its own copy."
+                        )
+                    self.truncate(len(left))
+                step = next(steps, None)
+                left = self._entries.copy()
+            if step is None:
+                return
+            yield step

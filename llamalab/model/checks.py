@@ -4,10 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+from gguf import TokenType
+
 from llamalab._errors import LlamalabError, brief
+from llamalab.files.reader import GGUFFile
+from llamalab.generation.request import Prompt
 from llamalab.model.cache import Cache
 from llamalab.model.engine import Engine, Piece
-from llamalab.text.tokenizer import checked_ids, checked_integers
+from llamalab.text.prompts import prompt_ids
+from llamalab.text.tokenizer import Tokenizer, checked_ids, checked_integers
 
 
 def checked_cache(engine: Engine, cache: Any) -> Cache:
@@ -53,6 +59,37 @@ def checked_piece(engine: Engine, ids: Any, cache: Any, positions: Any = None) -
     if positions.min() < 0:
         raise LlamalabError(f"positions must not be negative, but one is {positions.min()}.")
     return Piece(ids, positions, cache)
+
+
+def checked_prompt(engine: Engine, tokenizer: Tokenizer, prompt: Any, keywords: Mapping[str, Any]) -> Prompt:
+    """A text, a chat or ids, as ids that fit in the context. `keywords` are those of `generate`."""
+    context = context_of(engine, keywords.get("cache"))
+    ids, opens_message = prompt_ids(
+        tokenizer,
+        prompt,
+        continue_final_message=keywords["continue_final_message"],
+        chat_template_kwargs=keywords["chat_template_kwargs"],
+    )
+    ids = checked_ids(ids, engine.config.vocabulary).tolist()
+    if not ids:
+        raise LlamalabError("The prompt is empty. The model needs at least one token to continue from.")
+    check_length(engine, len(ids), context)
+    return Prompt(ids, opens_message, room=context - len(ids))
+
+
+def refuse_many_prompts(prompt: Any) -> None:
+    is_list = isinstance(prompt, list | tuple) or (isinstance(prompt, np.ndarray) and prompt.ndim > 0)
+    if is_list and len(prompt) > 0 and isinstance(prompt[0], str | list | tuple | np.ndarray):
+        raise LlamalabError(f"{brief(prompt, 40)} is a list of prompts. Give it to generate_many.")
+
+
+def unpadded_vocabulary(file: GGUFFile, size: int) -> list[str]:
+    """The tokens' spellings without the padding at the end, in which the sizes of one family differ."""
+    tokens, types = (file.metadata.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type"))
+    used = min(len(tokens), size)
+    while 0 < used <= len(types) and types[used - 1] == TokenType.UNUSED:
+        used -= 1
+    return tokens[:used]
 
 
 def checked_list(name: str, items: Any, what: str) -> list[Any]:

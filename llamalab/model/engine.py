@@ -77,10 +77,14 @@ class Engine:
         return Cache(self.backend, self.layout, context)
 
     def reuse_prefix(self, cache: Cache, ids: Sequence[int]) -> int:
-        """Keep what the cache has of the beginning of `ids`, forget the rest, and say how much was kept."""
+        """Keep what the cache has of the beginning of `ids`, and forget the rest.
+
+        Returns how many tokens will not go through the model again. That can be fewer than `len(cache)`,
+        because a recurrent state has to be rebuilt from its last snapshot.
+        """
         # The last token runs again even if it is there: a cache keeps keys and values, not logits.
-        cache.truncate(kept := cache._shared_prefix(ids[:-1], self))
-        return kept
+        cache.truncate(cache._shared_prefix(ids[:-1], self))
+        return cache._ready_tokens()
 
     def last_logits(
         self, ids_lists: Sequence[Sequence[int]], caches: Sequence[Cache]

@@ -17,15 +17,25 @@ from llamalab.files.blocks import Array
 from llamalab.files.metadata import Metadata
 from llamalab.files.reader import GGUFFile
 from llamalab.generation.choosing import LogitsProcessor
+from llamalab.generation.replies import many_replies, stream_reply, to_the_end
+from llamalab.generation.request import Settings
 from llamalab.generation.text import Result, Stream
 from llamalab.model import saving, scoring
 from llamalab.model.cache import Cache
-from llamalab.model.checks import check_length, checked_cache, checked_list, checked_piece, naming
+from llamalab.model.checks import (
+    check_length,
+    checked_cache,
+    checked_list,
+    checked_piece,
+    checked_prompt,
+    naming,
+    refuse_many_prompts,
+    unpadded_vocabulary,
+)
 from llamalab.model.engine import Engine
 from llamalab.model.hooks import Edits, Trace, kept_names, named_edits, require_trace_memory
 from llamalab.model.placement import Placement, find_placement
 from llamalab.model.reading import read_arrays
-from llamalab.model.replies import many_replies, start_reply, to_the_end
 from llamalab.model.weights import READ_ONLY, Weights, by_name
 from llamalab.text.chat import Messages
 from llamalab.text.tokenizer import Tokenizer
@@ -202,7 +212,7 @@ class Model:
         `temperature=0` is greedy. The defaults of `top_k`, `top_p` and `min_p` cut nothing. Whatever
         `cache` already holds of the prompt is not computed again, and the rest of it is replaced.
         """
-        return to_the_end(start_reply(self, prompt, locals()))
+        return to_the_end(self._stream(prompt, locals()))
 
     def stream(
         self,
@@ -224,7 +234,7 @@ class Model:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
         """`generate`, one `Token` at a time. The arguments are checked now; the work waits for the loop."""
-        return start_reply(self, prompt, locals())
+        return self._stream(prompt, locals())
 
     def generate_many(
         self,
@@ -246,7 +256,35 @@ class Model:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Result]:
         """Answer many prompts, `batch` at a time. Reply `i` is `generate(prompts[i], seed=seed + i)`."""
-        return many_replies(self, prompts, locals())
+        keywords = locals()
+        settings, batch = self._settings(keywords), whole_number("batch", batch, 1)
+        checked = []
+        for index, prompt in enumerate(checked_list("prompts", prompts, "prompts")):
+            with naming(f"Prompt {index}"):
+                checked.append(checked_prompt(self._engine, self.tokenizer, prompt, keywords))
+        return many_replies(settings, checked, batch)
+
+    def _stream(self, prompt: Prompt, keywords: dict[str, Any]) -> Stream:
+        settings = self._settings(keywords)
+        refuse_many_prompts(prompt)
+        checked = checked_prompt(self._engine, self.tokenizer, prompt, keywords)
+        return stream_reply(settings, checked, keywords["cache"])
+
+    def _settings(self, keywords: dict[str, Any]) -> Settings:
+        return Settings(self._engine, self.tokenizer, self._checked_draft(keywords["draft"]), keywords)
+
+    def _checked_draft(self, draft: Any) -> Engine | str | None:
+        if draft is None or (isinstance(draft, str) and draft == "lookup"):
+            return draft
+        if not isinstance(draft, Model):
+            raise LlamalabError(f'draft must be "lookup" or a model from llamalab.load, not {brief(draft)}.')
+        own, theirs = (unpadded_vocabulary(model.file, model.config.vocabulary) for model in (self, draft))
+        if theirs != own:
+            raise LlamalabError(
+                f"The draft, {brief(draft.config.name)}, has another vocabulary than the model, so its ids "
+                'mean other tokens. Take a smaller model of the same family, or draft="lookup".'
+            )
+        return draft._engine
 
     # A model never changes, so a copy shares everything.
 

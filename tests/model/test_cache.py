@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from llamalab.backends import reference
-from llamalab.model import cache as caches
-from tests.support import distance, expected, refused, tiny
+from llamalab.model import snapshots
+from tests.support import counting, distance, expected, never_stop, refused, tiny
 
 IDS, LOGITS = expected()
 
@@ -76,8 +76,28 @@ def test_what_cannot_be_removed():
         assert len(cache) == 6
 
 
+def test_removing_no_slots_does_nothing():
+    cache = tiny().new_cache()
+    cache.remove(2, 2)
+    assert len(cache) == 0
+
+
+def test_a_recurrent_prompt_is_reused_after_a_long_reply_and_the_count_is_true():
+    plain = tiny("qwen35", context=2300)
+    model, fed = counting(plain)
+    prompt, cache = np.random.default_rng(0).integers(5, 300, 1500).tolist(), model.new_cache()
+    assert len(model.generate(prompt, max_tokens=700, cache=cache, logits_processor=never_stop).ids) == 700
+    half = prompt[:1000]
+    for again, least in (([*prompt, 7, 8, 9], 1500), (prompt, 1499), ([*half, 7], 512), ([*half, 8], 1000)):
+        fed.clear()
+        [token] = stream = model.stream(again, temperature=0, max_tokens=1, cache=cache)
+        assert stream.result.cached_tokens == len(again) - sum(fed) >= least
+        [wanted] = plain.stream(again, temperature=0, max_tokens=1)
+        assert (token.id, token.probability) == (wanted.id, pytest.approx(wanted.probability, rel=1e-3))
+
+
 def test_a_recurrent_state_goes_back_to_a_snapshot_and_is_rebuilt_by_its_writers(backend, monkeypatch):
-    monkeypatch.setattr(caches, "SNAPSHOT_EVERY", 10)
+    monkeypatch.setattr(snapshots, "SNAPSHOT_EVERY", 10)
     fed, (ids, _) = [], expected("qwen35")
     model = tiny("qwen35", backend=backend).with_ops(embed=lambda table, i: fed.append(len(i)) or table[i])
     twin, cache, fresh = model.with_edits({"embed": lambda x: 2 * x}), model.new_cache(), model.new_cache()

@@ -6,7 +6,7 @@ from llamalab.backends.reference import softmax
 from llamalab.generation import speculation
 from llamalab.generation.choosing import draw_from
 from llamalab.generation.speculation import Guess, PromptLookup
-from tests.support import altered, read_with_gguf, refused, tiny, tiny_path
+from tests.support import altered, counting, never_stop, read_with_gguf, refused, tiny, tiny_path
 
 PROMPT = [5, 6, 7, 8, 9, 5, 6]
 
@@ -52,6 +52,22 @@ def test_the_counts_and_marks_say_what_was_drafted(backend):
     at, token = next((at, token) for at, token in enumerate(marked) if token.rejected)
     assert token.rejected[0] == roughly(model).logits(PROMPT + rough.ids[:at])[-1].argmax() != token.id
     assert model.generate(PROMPT, max_tokens=3).drafted == 0
+
+
+@pytest.mark.parametrize("roughness", [0.9, -1], ids=["good draft", "poor draft"])
+def test_a_draft_puts_at_most_twice_the_tokens_through_a_recurrent_model(roughness):
+    plain = tiny("qwen35")
+    weight = plain.weights.blocks[1].ffn_down.weight.to_float32()
+    changes = {
+        "blk.1.ffn_down.weight": roughness * weight,
+        "output_norm.weight": 30 * plain.weights.output_norm,
+    }
+    (model, fed), (draft, fed_to_draft) = counting(plain), counting(plain.with_weights(changes))
+    prompt, settings = PROMPT * 10, dict(temperature=0, max_tokens=100, logits_processor=never_stop)
+    result = model.generate(prompt, draft=draft, **settings)
+    assert result.ids == plain.generate(prompt, **settings).ids and result.accepted < result.drafted
+    assert sum(fed) - len(prompt) <= 2 * 100 + 5
+    assert sum(fed_to_draft) <= 2 * (len(prompt) + 100) + result.drafted
 
 
 def test_lookup_follows_the_latest_of_the_longest_match():

@@ -76,6 +76,12 @@ class CudaBackend(Backend):
         gpu().copy(copy.address, span.storage.address, copy.nbytes)
         return copy
 
+    def copy_state(self, target: DeviceArray, source: DeviceArray, layout: Layout) -> None:
+        gpu().copy(target.address, source.address, layout.state_bytes)
+
+    def clear_state(self, storage: DeviceArray, layout: Layout) -> None:
+        gpu().clear(storage.address, layout.state_bytes)
+
     # The machine
 
     def require_memory(self, nbytes: int, what: str, advice: str) -> None:
