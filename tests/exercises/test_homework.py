@@ -239,7 +239,7 @@ def test_a_learners_accidents_with_the_checks_file():
         Path("hw.checks").write_text(text)
         with refused("Download it again"):
             exercises.load("hw.checks")
-    Path("hw.checks").write_text(whole.replace('"format": 1', '"format": 2'))
+    Path("hw.checks").write_text(whole.replace('"format": 2', '"format": 3'))
     with refused("later version"):
         exercises.load("hw.checks")
 

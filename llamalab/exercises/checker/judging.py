@@ -4,15 +4,16 @@ An answer is run on the exercise's cases beside the solution. If they differ, it
 mistake: an answer that behaves like one of them has very likely made it, and gets that mistake's hint.
 """
 
+import copy
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from llamalab._errors import LlamalabError, brief
-from llamalab.course.exercise import Exercise, Function, Status
+from llamalab.course.exercise import Arguments, Exercise, Function, Status
+from llamalab.exercises.checker.comparing import plain, same
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Outcome:
     arguments: tuple[Any, ...]
     value: Any = None
     error: BaseException | None = None
-    changed_arguments: bool = False
+    changed: frozenset[int] = frozenset()  # the indices of the arguments that the call changed
 
 
 class Recording:
@@ -35,16 +36,15 @@ class Recording:
 
 def judge(exercise: Exercise, answer: Function) -> tuple[Status, str]:
     theirs, right = outcomes(exercise, answer), outcomes(exercise, exercise.solution)
-    if any(isinstance(outcome.error, NotImplementedError) for outcome in theirs):
+    status = status_of(exercise, theirs, right)
+    if status == "passed":
+        return status, f"Right on all {len(right)} cases."
+    if status == "unsolved":
         stuck = f" Stuck? `exercises.hint({exercise.name!r})`" if exercise.hints else ""
-        return "unsolved", f"Replace the `raise` with your code.{stuck}"
-    # The simulator may not start, for one. An answer that fails in the same way is not right for that.
-    if error := next((outcome.error for outcome in right if outcome.error), None):
-        return "failed", f"Nothing can be checked here, since the solution itself fails: {error}"
-    wrong = [i for i, pair in enumerate(zip(theirs, right, strict=True)) if not alike(exercise, *pair)]
-    if not wrong:
-        return "passed", f"Right on all {len(right)} cases."
-    first = wrong[0]
+        return status, f"Replace the `raise` with your code.{stuck}"
+    if (error := first_error(right)) is not None:
+        return status, f"Nothing can be checked here, since the solution itself fails: {error}"
+    first = [alike(exercise, *pair) for pair in zip(theirs, right, strict=True)].index(False)
     evidence = _evidence(exercise, theirs[first], right[first])
     known = [(outcomes(exercise, mistake), hint) for mistake, hint in exercise.mistakes.items()]
     # Best is a mistake that explains every case. An answer with two mistakes may match on one case only.
@@ -55,56 +55,66 @@ def judge(exercise: Exercise, answer: Function) -> tuple[Status, str]:
     return "failed", evidence
 
 
+def status_of(exercise: Exercise, theirs: list[Outcome], right: list[Outcome]) -> Status:
+    if any(isinstance(outcome.error, NotImplementedError) for outcome in theirs):
+        return "unsolved"
+    # The simulator may not start, for one. An answer that fails in the same way is not right for that.
+    if first_error(right) is not None:
+        return "failed"
+    return "passed" if all(alike(exercise, *pair) for pair in zip(theirs, right, strict=True)) else "failed"
+
+
+def first_error(results: list[Outcome]) -> BaseException | None:
+    return next((outcome.error for outcome in results if outcome.error is not None), None)
+
+
 def outcomes(exercise: Exercise, function: Function) -> list[Outcome]:
     if isinstance(function, Recording):
         return function.outcomes
-    results = []
-    for arguments, untouched in zip(exercise.arguments(), exercise.arguments(), strict=True):
-        try:
-            with warnings.catch_warnings(action="ignore"):  # some cases are there to overflow
-                outcome = Outcome(untouched, exercise.observe(function, *arguments))
-        except (Exception, SystemExit) as error:
-            outcome = Outcome(untouched, error=error)
-        changed = any(
-            isinstance(before, np.ndarray | list) and not _same(after, before, 0, 0)
-            for after, before in zip(arguments, untouched, strict=True)
-        )
-        results.append(replace(outcome, changed_arguments=changed))
-    return results
+    return [try_case(exercise.observe, function, case) for case in exercise.arguments()]
+
+
+def try_case(observe: Function, function: Function, case: Arguments) -> Outcome:
+    arguments = copy.deepcopy(case)
+    before = list(map(_contents, arguments))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # some cases are there to overflow
+            outcome = Outcome(case, observe(function, *arguments))
+    except (Exception, SystemExit) as error:
+        outcome = Outcome(case, error=error)
+    changed = [i for i, argument in enumerate(arguments) if not same(_contents(argument), before[i])]
+    return replace(outcome, changed=frozenset(changed))
+
+
+def _contents(argument: Any) -> Any:
+    """A copy of what an array or a container holds. Other objects, such as a toy model, may change."""
+    try:
+        return plain(argument, look_into_objects=False)
+    except RecursionError:  # it contains itself
+        return None
 
 
 def alike(exercise: Exercise, one: Outcome, other: Outcome) -> bool:
-    if one.error or other.error:
+    """Whether `one` will do in place of `other`."""
+    if one.error is not None or other.error is not None:
         return type(one.error) is type(other.error)
-    same_effects = one.changed_arguments == other.changed_arguments
-    return same_effects and _same(one.value, other.value, exercise.rtol, exercise.atol)
-
-
-def _same(one: Any, other: Any, rtol: float, atol: float) -> bool:
-    """Equal, but a list may stand for a tuple or an array, and floats may differ by rounding."""
-    if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return one.keys() == other.keys() and all(_same(one[key], other[key], rtol, atol) for key in one)
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(
-            _same(a, b, rtol, atol) for a, b in zip(one, other, strict=True)
-        )
-    try:
-        a, b = np.asarray(one), np.asarray(other)
-        if a.shape != b.shape:
-            return False
-        if b.dtype.kind in "fc":
-            return bool(np.allclose(a, b, rtol, atol, equal_nan=True))
-        return bool(np.all(a == b))
-    except (TypeError, ValueError):
+    if one.changed - other.changed or (_works_in_place(other) and not one.changed):
         return False
+    return same(one.value, other.value, exercise.rtol, exercise.atol)
+
+
+def _works_in_place(outcome: Outcome) -> bool:
+    return any(isinstance(outcome.arguments[i], np.ndarray | list) for i in outcome.changed)
 
 
 def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome) -> str:
     given = f"Given `{', '.join(map(_shown, theirs.arguments))}`, your function"
-    if theirs.error:
+    if theirs.error is not None:
         return f"{given} raised `{type(theirs.error).__name__}: {theirs.error}`."
-    if theirs.changed_arguments and not right.changed_arguments:
+    if theirs.changed - right.changed:
         return f"{given} changed its argument, which the caller still needs. Work on a copy."
+    if _works_in_place(right) and not theirs.changed:
+        return f"{given} left its arguments as they were, and it should work in place."
     if theirs.value is None:
         return f"{given} returned nothing. Is a `return` missing?"
     shapes = [getattr(outcome.value, "shape", None) for outcome in (theirs, right)]
@@ -122,7 +132,7 @@ def _first_difference(exercise: Exercise, theirs: Any, right: Any) -> str:
         if len(theirs) != len(right):
             return f" `result{place}` has {len(theirs)} items, and should have {len(right)}."
         pairs = enumerate(zip(theirs, right, strict=True))
-        index = next((i for i, (a, b) in pairs if not _same(a, b, exercise.rtol, exercise.atol)), None)
+        index = next((i for i, (a, b) in pairs if not same(a, b, exercise.rtol, exercise.atol)), None)
         if index is None:
             return ""
         place, theirs, right = f"{place}[{index}]", theirs[index], right[index]
@@ -134,6 +144,8 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, np.ma.MaskedArray):
+        return brief(value.tolist(), 120)
     if isinstance(value, np.ndarray):
         return " ".join(np.array2string(value, precision=5, threshold=12, separator=", ").split())
     if isinstance(value, tuple):

@@ -9,13 +9,15 @@ import json
 import pickle
 from typing import Any
 
+import numpy as np
+
 from llamalab._errors import LlamalabError, about, warn
-from llamalab.course.exercise import Exercise, Function
+from llamalab.course.exercise import Arguments, Exercise, Function
 from llamalab.exercises.checker.judging import Outcome, Recording, alike, judge, outcomes
 from llamalab.exercises.homework.helpers import Helpers
 from llamalab.exercises.homework.reading import Homework, teachers_code
 
-FORMAT = 1  # learners keep these files, so every format must stay readable
+FORMAT = 2  # learners keep these files, so every format must stay readable
 PLAIN_FIELDS = ("starter", "hints", "observed", "rtol", "atol")
 
 
@@ -43,7 +45,7 @@ def _record(exercise: Exercise, helpers: Helpers) -> dict[str, Any]:
             return helpers.expression(value)
 
     def plain(results: list[Outcome]) -> list[tuple[Any, ...]]:
-        return [(each.value, each.error and type(each.error), each.changed_arguments) for each in results]
+        return [(each.value, each.error and type(each.error), each.changed) for each in results]
 
     right, mistakes = outcomes(exercise, exercise.solution), []
     for mistake, hint in exercise.mistakes.items():
@@ -65,7 +67,7 @@ def _record(exercise: Exercise, helpers: Helpers) -> dict[str, Any]:
 
 def restore(text: str | bytes) -> list[Exercise]:
     content = json.loads(text)
-    if content["format"] != FORMAT:
+    if content["format"] > FORMAT:
         raise LlamalabError("A later version of llamalab wrote it. Install that one.")
     namespace: dict[str, Any] = {}
     exec(content["helpers"], namespace)
@@ -83,7 +85,7 @@ def _restore(entry: dict[str, Any], namespace: dict[str, Any]) -> Exercise:
         return Recording(
             entry["name"],
             [
-                Outcome(arguments, value, error and error.__new__(error), changed)
+                Outcome(arguments, value, error and error.__new__(error), _indices(changed, arguments))
                 for arguments, (value, error, changed) in zip(cases, results, strict=True)
             ],
         )
@@ -94,4 +96,13 @@ def _restore(entry: dict[str, Any], namespace: dict[str, Any]) -> Exercise:
         observe=observe,
         mistakes={recording(wrong): hint for wrong, hint in mistakes},
         **{field: entry[field] for field in PLAIN_FIELDS},
+    )
+
+
+def _indices(changed: frozenset[int] | bool, arguments: Arguments) -> frozenset[int]:
+    """Format 1 says only whether some list or array changed, so all that it leaves open is allowed."""
+    if isinstance(changed, frozenset):
+        return changed
+    return frozenset(
+        i for i, each in enumerate(arguments) if changed or not isinstance(each, np.ndarray | list)
     )
