@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -57,6 +58,15 @@ def expected(name="llama2"):
 def distance(ours, theirs):
     assert ours.shape == theirs.shape
     return np.linalg.norm(ours.astype(np.float64) - theirs) / np.linalg.norm(theirs)
+
+
+def tolerance(model):
+    """How far its logits may be from transformers', as docs/models.md states it.
+
+    In the formats of 4 to 6 bits, the Numba backend rounds activations to 16 bits to multiply in integers.
+    """
+    is_quantised = any(re.match(r"I?Q[456]_", tensor.type) for tensor in model.file.tensors.values())
+    return 5e-4 if model.backend == "numba" and is_quantised else 1e-4
 
 
 def token_by_token(model, ids):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from llamalab.model.model import engine_of
-from tests.support import EVERY_MODEL, distance, expected, ragged_batch, refused, tiny
+from tests.support import EVERY_MODEL, distance, expected, ragged_batch, refused, tiny, tolerance
 
 IDS, LOGITS = expected()
 PROMPTS = ["Hi", [5] * 40, [{"role": "user", "content": "Hello there"}], "The lamp is", [9], "a b c d e f"]
@@ -14,9 +14,11 @@ PROMPTS = ["Hi", [5] * 40, [{"role": "user", "content": "Hello there"}], "The la
 @pytest.mark.parametrize("name", EVERY_MODEL)
 def test_a_ragged_batch_with_late_arrivals_matches_transformers(name, backend):
     ids, logits = expected(name)
-    for cache_type, tolerance in (("f32", 1e-4), ("f16", 5e-3)):
-        ours, rows = ragged_batch(tiny(name, backend=backend, cache_type=cache_type), ids)
-        assert ours.dtype == np.float32 and max(map(distance, ours, logits[rows])) < tolerance
+    for cache_type in ("f32", "f16"):
+        model = tiny(name, backend=backend, cache_type=cache_type)
+        ours, rows = ragged_batch(model, ids)
+        assert ours.dtype == np.float32
+        assert max(map(distance, ours, logits[rows])) < (tolerance(model) if cache_type == "f32" else 5e-3)
 
 
 @pytest.mark.parametrize("name", ["llama2", "gemma3", "qwen35", "granitemoe"])

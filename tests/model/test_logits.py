@@ -13,6 +13,7 @@ from tests.support import (
     random_matrix,
     tiny,
     token_by_token,
+    tolerance,
 )
 
 IDS, LOGITS = expected()
@@ -22,12 +23,12 @@ IDS, LOGITS = expected()
 def test_every_family_matches_transformers(name, backend):
     model, (ids, logits) = tiny(name, backend=backend), expected(name)
     assert model.backend == backend and model.logits(ids).dtype == np.float32
-    assert distance(model.logits(ids), logits) < 1e-4
-    assert distance(token_by_token(model, ids), logits) < 1e-4
+    assert distance(model.logits(ids), logits) < tolerance(model)
+    assert distance(token_by_token(model, ids), logits) < tolerance(model)
     cache = model.new_cache()
     assert distance(model.trace(ids, cache=cache)["logits"], logits) < 1e-4
     cache.truncate(23)
-    assert distance(model.logits(ids[23:], cache=cache), logits[23:]) < 1e-4
+    assert distance(model.logits(ids[23:], cache=cache), logits[23:]) < tolerance(model)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,6 @@ from llamalab.files.tensor import Tensor
 FEW_TOKENS, FEW_ROUNDED = PANEL * 3 // 4, min(PANEL * 3 // 4, 16)
 # Multiplications. Each task starts with a wait for memory.
 SHORTEST_TASK, MATVEC_TASK, MATMUL_TASK = 2**14, 2**20, 2**25
-WORTH_ROUNDING = 100_000  # weights; a smaller matrix takes microseconds either way, and so stays exact
 SPLITS = 16  # the most parts that attention cuts one token's cache into
 
 
@@ -54,7 +53,7 @@ class Lowering(JobList):
         return was == source
 
     def rounds_for(self, weight: Tensor) -> bool:
-        return self.may_round and weight.type in IN_INTEGERS and math.prod(weight.shape) >= WORTH_ROUNDING
+        return self.may_round and weight.type in IN_INTEGERS
 
     def rounded(self, x: Value, for_halves: bool = False) -> Value:
         name = "rounded for halves" if for_halves else "rounded"

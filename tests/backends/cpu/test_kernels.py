@@ -69,6 +69,31 @@ def test_a_replay_multiplies_in_integers_by_activations_of_16_bits(kind):
             assert np.isnan(ours[-1]).all() and np.isfinite(ours[:-1]).all()
 
 
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, *([64] if MULTIPLIES_PAIRS else [])])
+def test_a_q4_k_m_model_multiplies_in_integers_and_matches_transformers(tokens, monkeypatch):
+    """Each matrix of 4 to 6 bits takes the integer kernels, however small, as those of a real file do."""
+    in_integers, in_floats = set(), set()
+    matmul, rounded = lowering.Lowering.matmul, lowering.Lowering.rounded
+    quantised_inputs = []
+
+    def noting_rounded(self, x, *options):
+        quantised_inputs.append(x)
+        return rounded(self, x, *options)
+
+    def noting_matmul(self, out, x, weight):
+        matmul(self, out, x, weight)
+        was_quantised = any(x is other for other in quantised_inputs)
+        (in_integers if was_quantised else in_floats).add(weight.type)
+
+    monkeypatch.setattr(lowering.Lowering, "rounded", noting_rounded)
+    monkeypatch.setattr(lowering.Lowering, "matmul", noting_matmul)
+    model, (ids, logits) = tiny("qwen2-Q4_K_M", backend="numba"), expected("qwen2-Q4_K_M")
+    cache, starts = model.new_cache(), range(0, len(ids), tokens)
+    ours = np.concatenate([model.logits(ids[start : start + tokens], cache=cache) for start in starts])
+    assert (in_integers, in_floats) == ({"Q4_K", "Q5_0", "Q6_K"}, {"Q8_0"})
+    assert distance(ours, logits) < 5e-4
+
+
 @pytest.mark.parametrize(("kind", "tolerance"), [("F16", 1e-5), ("Q8_0", 1e-5), ("Q4_K", 1e-4)])
 @pytest.mark.parametrize("rows", [1, 3], ids=["one row for all", "a row for each expert"])
 def test_experts_for_a_few_tokens(kind, tolerance, rows):
@@ -143,7 +168,6 @@ def test_the_exponential_over_its_whole_range():
 
 
 def test_any_number_of_threads_gives_the_same_bits(monkeypatch):
-    monkeypatch.setattr(lowering, "WORTH_ROUNDING", 0)  # so that a tiny model multiplies in integers
     results = []
     for threads in ("1", "2", "7"):
         monkeypatch.setenv("NUMBA_NUM_THREADS", threads)
@@ -188,4 +212,4 @@ def test_python_threads_can_share_a_model():
     model, (ids, logits) = tiny("qwen2-Q4_K_M", backend="numba"), expected("qwen2-Q4_K_M")
     with ThreadPoolExecutor(4) as callers:
         errors = callers.map(lambda n: distance(token_by_token(model, ids[:n]), logits[:n]), range(1, 40))
-        assert max(errors) < 1e-4
+        assert max(errors) < 5e-4
