@@ -1,12 +1,10 @@
 """From a Python function to machine code with an address, kept on disk for the next process."""
 
 import functools
-import hashlib
 import inspect
 import struct
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -20,6 +18,7 @@ from numba.extending import intrinsic
 from llamalab._interrupts import uninterrupted
 from llamalab.backends.cpu.hardware import TARGET
 from llamalab.backends.cpu.simd import I64, Pointer
+from llamalab.backends.kernel_cache import CachedKernel, announce_compiling, digest
 
 if TYPE_CHECKING:
     Floats: TypeAlias = Any
@@ -30,8 +29,7 @@ else:
 
 # Numba checks only the file that a function is in, and would keep stale code after a helper in another
 # file had changed. So the names of the cached functions carry a digest of this whole folder.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_DIGEST = hashlib.sha256(_SOURCES + repr((TARGET, sys.version, numba.__version__)).encode()).hexdigest()[:12]
+_DIGEST = digest(Path(__file__).parent.glob("*.py"), TARGET, sys.version, numba.__version__)
 _SCALARS = {int: types.int64, float: types.float32}
 _OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False}  # no exceptions and no allocation
 
@@ -122,46 +120,27 @@ def call(_: Any, address: Any, arguments: Any) -> Any:
 
 
 def compile_cached(function: Any, name: str, signature: Any) -> Any:
-    function.__qualname__ = f"{name}_{_DIGEST}"
-    with uninterrupted(), numba.core.event.install_listener("numba:run_pass", _notice):
+    """Compile a C function, or load it from Numba's cache if that has an intact copy."""
+    function.__qualname__ = name = f"{name}_{_DIGEST}"
+    with uninterrupted(), numba.core.event.install_listener("numba:run_pass", _Announcer()):
         try:
-            with sealed(Path(FunctionCache(function).cache_path), function.__qualname__):
-                return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+            cached = CachedKernel(Path(FunctionCache(function).cache_path), name, f"*.{name}-*.nb[ci]")
+            was_intact = cached.is_intact()
+            if not was_intact:
+                cached.discard()  # Numba would run whatever the files hold
+            compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+            if not was_intact:
+                cached.write_checksum()
+            return compiled
         except (RuntimeError, OSError, EOFError, UnpicklingError):  # nowhere to write, or a full disk
             return numba.cfunc(signature, **_OPTIONS)(function)
 
 
-@contextmanager
-def sealed(folder: Path, name: str) -> Iterator[None]:
-    """Numba runs whatever its cache holds. So a kernel's files are dropped unless their checksum holds."""
-    seal = folder / f"{name}.sha256"
-
-    def files() -> list[Path]:
-        return sorted(folder.glob(f"*.{name}-*.nb[ci]"))
-
-    def checksum() -> bytes:
-        return hashlib.sha256(b"".join(path.read_bytes() for path in files())).digest()
-
-    is_whole = seal.exists() and seal.read_bytes() == checksum()
-    for path in () if is_whole else files():
-        path.unlink(missing_ok=True)
-    yield
-    if not is_whole:
-        seal.write_bytes(checksum())
-
-
-class _Notice(numba.core.event.Listener):
-    """Explains the wait, when a kernel is not in the cache."""
-
-    given = False
+class _Announcer(numba.core.event.Listener):
+    """Numba runs its compiler's passes only when a kernel is not in the cache."""
 
     def on_start(self, event: Any) -> None:
-        if not self.given:
-            self.given = True
-            print("Compiling the CPU kernels. This takes some seconds, once.", file=sys.stderr, flush=True)
+        announce_compiling("the CPU kernels")
 
     def on_end(self, event: Any) -> None:
         pass
-
-
-_notice = _Notice()

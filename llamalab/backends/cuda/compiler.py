@@ -5,7 +5,6 @@ and then launch it, as in ladder.py. The engine keeps the steps apart, for two r
 cannot tell when a helper in another file has changed, and it has no programmatic dependent launch.
 """
 
-import hashlib
 import math
 import os
 import re
@@ -16,10 +15,7 @@ from contextlib import closing, suppress
 from functools import cache, wraps
 from importlib import import_module
 from pathlib import Path
-from tempfile import NamedTemporaryFile
-from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numba
 import numpy as np
@@ -28,10 +24,13 @@ from numba import cuda
 
 from llamalab._process import FreshProcess
 from llamalab.backends.cuda import ptx
+from llamalab.backends.kernel_cache import CachedKernel, announce_compiling, digest
 from llamalab.backends.threads import cpu_threads
+from llamalab.files.disk import DiskError, atomic
 
 REGISTERS = 65_536  # in each multiprocessor, of which a GPU has from a dozen to some hundreds
 MOST_PROCESSES = 8
+WHAT_IS_COMPILED = "the GPU kernels for this model"
 _constants: dict[Any, tuple[Any, ...]] = {}  # what each specialised kernel was made from
 
 
@@ -95,13 +94,7 @@ def to_ptx(variant: Variant) -> str:
         return {int: types.int64, float: types.float32, None: types.none}[kind]
 
     arguments = tuple(map(numba_type, variant.signature))
-    # Numba would open the card just to ask for its capability, which takes time and some of its memory.
-    with patch(
-        "numba.cuda.dispatcher.get_current_device", lambda: SimpleNamespace(compute_capability=ptx.target)
-    ):
-        return cuda.compile_ptx(
-            variant.kernel.py_func, arguments, cc=ptx.target, launch_bounds=variant.bounds
-        )[0]
+    return cuda.compile_ptx(variant.kernel.py_func, arguments, cc=ptx.target, launch_bounds=variant.bounds)[0]
 
 
 def assemble(text: str, capability: ptx.Capability) -> bytes:
@@ -111,10 +104,11 @@ def assemble(text: str, capability: ptx.Capability) -> bytes:
     return bytes(Program(text, "ptx", options).compile("cubin").code)
 
 
-def _path(variant: Variant, capability: ptx.Capability) -> Path:
-    module, name, constants = _origin(variant.kernel)
-    recipe = _toolchain(), constants, variant[1:], ptx.target, capability
-    return _folder() / f"{module.rpartition('.')[2]}-{name}-{_digest(repr(recipe).encode()).decode()}"
+def _cached(variant: Variant, capability: ptx.Capability) -> CachedKernel:
+    module, function, constants = _origin(variant.kernel)
+    recipe = digest([], _toolchain(), constants, variant[1:], ptx.target, capability)
+    name = f"{module.rpartition('.')[2]}-{function}-{recipe}"
+    return CachedKernel(_folder(), name, f"{name}.kernel")
 
 
 def _origin(kernel: Any) -> tuple[str, str, Any]:
@@ -122,15 +116,14 @@ def _origin(kernel: Any) -> tuple[str, str, Any]:
 
 
 def binary(variant: Variant, capability: ptx.Capability) -> Binary:
-    path = _path(variant, capability)
-    with suppress(OSError, ValueError):
-        digest, content = path.read_bytes().split(b" ", 1)
-        entry, dependent_launch, cubin = content.split(b" ", 2)
-        # The driver trusts what it is given, so a damaged file must not reach it.
-        if digest == _digest(content):
+    cached = _cached(variant, capability)
+    path = cached.folder / cached.pattern
+    if cached.is_intact():
+        with suppress(OSError):  # the folder may be cleared at any time
+            entry, dependent_launch, cubin = path.read_bytes().split(b" ", 2)
             return Binary(entry.decode(), dependent_launch == b"1", cubin)
 
-    _explain_the_wait()
+    announce_compiling(WHAT_IS_COMPILED)
     # Numba keeps tracebacks, and a traceback keeps the variables of every caller. Were the model among those,
     # deleting it would not free the card's memory. A new thread has no callers.
     with ThreadPoolExecutor(1) as elsewhere:
@@ -138,22 +131,20 @@ def binary(variant: Variant, capability: ptx.Capability) -> Binary:
     made = Binary(
         re.findall(r"\.entry (\S+?)\(", text)[0], "griddepcontrol.wait" in text, assemble(text, capability)
     )
-    content = b"%s %d %s" % (made.name.encode(), made.dependent_launch, made.cubin)
-    with suppress(OSError):  # with nowhere to write, the next process compiles again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(_digest(content) + b" " + content)
-        Path(file.name).replace(path)
+    with suppress(OSError, DiskError):  # with nowhere to write, the next process compiles again
+        with atomic(path) as partial:
+            partial.write_bytes(b"%s %d %s" % (made.name.encode(), made.dependent_launch, made.cubin))
+        cached.write_checksum()
     return made
 
 
 def compile_side_by_side(variants: Collection[Variant], capability: ptx.Capability) -> None:
     """Numba uses one core, so fill the folder from several processes. `binary` makes up for a failure."""
-    waiting = [variant for variant in variants if not os.path.exists(_path(variant, capability))]
+    waiting = [variant for variant in variants if not _cached(variant, capability).is_intact()]
     # A process takes as long to start as two kernels to compile.
     if (processes := min(cpu_threads() // 2, len(waiting) // 2, MOST_PROCESSES)) < 2:
         return
-    _explain_the_wait()
+    announce_compiling(WHAT_IS_COMPILED)
 
     def work() -> None:
         with closing(FreshProcess("The compiler", {})) as process:
@@ -179,23 +170,9 @@ def _folder() -> Path:
     return Path(chosen or platformdirs.user_cache_path("llamalab-kernels", appauthor=False), "cuda")
 
 
-def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).hexdigest()[:24].encode()
-
-
 @cache
-def _toolchain() -> tuple[Any, ...]:
-    """Everything but its constants that decides what a kernel compiles to."""
+def _toolchain() -> str:
+    """A digest of everything, but its constants, that decides what a kernel compiles to."""
     here = Path(__file__).parent
     sources = [*(here / f"{name}.py" for name in ("compiler", "hardware", "ptx")), *here.glob("kernels/*.py")]
-    digest = _digest(b"".join(path.read_bytes() for path in sorted(sources)))
-    return digest, numba.__version__, sys.modules["numba_cuda"].__version__
-
-
-@cache
-def _explain_the_wait() -> None:
-    print(
-        "Compiling the GPU kernels for this model. This takes some seconds, once.",
-        file=sys.stderr,
-        flush=True,
-    )
+    return digest(sources, numba.__version__, sys.modules["numba_cuda"].__version__)

@@ -17,9 +17,33 @@ OLDEST: Capability = (7, 5)
 target = OLDEST  # the compute capability that this process compiles for
 
 
+if not SIMULATED:
+    from numba.cuda.compiler import compile_cuda
+    from numba.cuda.dispatcher import CUDADispatcher
+
+    class DeviceFunction(CUDADispatcher):
+        """A device function that is compiled for `target`, so that compiling needs no card.
+
+        Numba's own would open the card to ask for its capability. That takes time and some of the card's
+        memory in each process that compiles, and is impossible on a machine with no GPU.
+        """
+
+        def compile_device(self, args: tuple[Any, ...], return_type: Any = None) -> Any:
+            if args not in self.overloads:
+                compiled = compile_cuda(
+                    self.py_func, return_type, args, forceinline=True, nvvm_options={"opt": 3}, cc=target
+                )
+                self.overloads[args] = compiled
+                self.targetctx.insert_user_function(compiled.entry_point, compiled.fndesc, [compiled.library])
+            return self.overloads[args]
+
+
 def device(function: Callable[..., Any]) -> Any:
     """Mark a function that kernels call. The compiler pastes it into each of them."""
-    return function if SIMULATED else cuda.jit(device=True, forceinline=True)(function)
+    if SIMULATED:
+        return function
+    options = cuda.jit(device=True, forceinline=True)(function).targetoptions
+    return DeviceFunction(function, options)
 
 
 def _first_item(context: Any, builder: Any, value: Any, kind: Any) -> Any:

@@ -6,7 +6,6 @@ A process compiles for one capability, so each has a process of its own.
 import re
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -47,8 +46,6 @@ class Assembler(Simulator):
 
 def pretend(capability, device):
     ptx.target = capability
-    card = SimpleNamespace(compute_capability=capability)
-    patch("numba.cuda.dispatcher.get_current_device", lambda: card).start()
     patch.object(memory, "_open", lambda: device).start()
     patch.object(availability, "require_gpu").start()
 

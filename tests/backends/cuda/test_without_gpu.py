@@ -54,7 +54,7 @@ def test_compiled_kernels_are_kept_and_a_damaged_one_is_made_again(tmp_path):
         return "Compiling" in run.stderr
 
     assert compiles() and not compiles()
-    (kept,) = (tmp_path / "cuda").iterdir()
+    (kept,) = (tmp_path / "cuda").glob("*.kernel")
     kept.write_bytes(kept.read_bytes()[:-9])
     assert compiles()
 
