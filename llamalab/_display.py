@@ -1,7 +1,9 @@
 """Sizes, tables and progress as people read them. Whatever goes into a table stays text."""
 
+import io
 import math
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,\s]\d{3})+(\.\d*)?")
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
+PROGRESS = "llamalab_progress"  # in the metadata of a notebook's output that is a progress bar
 FORMULA_MARKS = tuple("=+-@＝＋－＠")
 TOKEN_UNITS = {"k": 2**10, "m": 2**20}
 BYTE_UNITS = {
@@ -62,9 +65,43 @@ def lacks_unit(text: str, nbytes: float) -> bool:
 @uninterrupted()  # tqdm imports more as it makes its first bar
 def progress(*, desc: str, total: float | None, unit: str = "it", delay: float = 0) -> "tqdm":
     """A progress bar for a notebook or a terminal, shown after `delay` seconds. A log gets none."""
-    from tqdm.auto import tqdm  # slow to import
+    from tqdm import tqdm  # slow to import
 
-    return tqdm(desc=desc, total=total, unit=unit, unit_scale=unit == "B", delay=delay, disable=None)
+    make = notebook_bar if in_notebook() else tqdm
+    return make(desc=desc, total=total, unit=unit, unit_scale=unit == "B", delay=delay, disable=None)
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def notebook_bar(*, name: str | None = None, **options: Any) -> "tqdm":
+    """A progress bar as a line of text. tqdm's own widget becomes an error when the notebook is reopened.
+
+    The Hub's client may give its bars a `name`, which tqdm does not take.
+    """
+    from tqdm import tqdm
+
+    return tqdm(**options | {"file": _NotebookLine(), "ncols": 90, "position": 0, "disable": False})
+
+
+class _NotebookLine(io.TextIOBase):
+    """A file whose latest line is shown as one output of the running cell."""
+
+    encoding = "utf-8"  # so that tqdm draws with block characters
+    _handle: Any = None
+
+    def write(self, text: str) -> int:
+        from IPython.display import display
+
+        if line := text.strip():
+            bundle, metadata = {"text/plain": line}, {PROGRESS: True}
+            if self._handle is None:
+                self._handle = display(bundle, raw=True, metadata=metadata, display_id=True)
+            else:
+                self._handle.update(bundle, raw=True, metadata=metadata)
+        return len(text)
 
 
 def printable(text: str) -> str:

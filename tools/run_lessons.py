@@ -19,6 +19,7 @@ from nbclient import NotebookClient
 from PIL import Image, ImageOps
 from playwright.sync_api import sync_playwright
 
+from llamalab._display import PROGRESS
 from llamalab.sources.storage import home
 from llamalab.widgets import pages
 
@@ -94,6 +95,8 @@ def tidy(notebook):
         for output in cell.outputs:
             data = output.get("data", {})
             if WIDGET_VIEW in data:  # its kernel is gone; the snapshot is the next output
+                continue
+            if PROGRESS in output.get("metadata", {}):
                 continue
             if output.get("name") == "stderr" and re.fullmatch(COMPILING, output.text):
                 continue

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from llamalab._display import printable
+from llamalab._display import in_notebook, notebook_bar, printable
 from llamalab._errors import LlamalabError, brief
 from llamalab._interrupts import uninterrupted
 from llamalab.files.disk import require_disk
@@ -88,7 +88,8 @@ def download(address: Address, folder: Path) -> Path:
     """Fetch one file into `folder`, with a progress bar."""
     require_disk(folder, 0 if (folder / address.file).exists() else size_of(address))
     with _explained(address) as client:
-        fetch = partial(client.hf_hub_download, *address, local_dir=folder)
+        bar = notebook_bar if in_notebook() and not client.utils.are_progress_bars_disabled() else None
+        fetch = partial(client.hf_hub_download, *address, local_dir=folder, tqdm_class=bar)
         try:
             return Path(fetch())
         except client.errors.HfHubHTTPError as error:
