@@ -12,10 +12,12 @@ import nbformat
 from sphinx.cmd.build import build_main
 
 from llamalab.widgets import pages as figures
+from llamalab.widgets.base import SNAPSHOT
 
 BOOK = Path(__file__).resolve().parent
 ROOT = BOOK.parent
 README = ROOT / "README.md"
+BOOK_SNAPSHOT = "A snapshot. To use it, open this lesson with the command “llamalab lab”."
 PARTS = {"Part one: how a model runs": range(15), "Part two: how engines go further": range(15, 100)}
 
 
@@ -54,8 +56,11 @@ def source_index() -> str:
     return "\n".join(lines) + "\n"
 
 
-def with_moving_figures(lesson: Path) -> nbformat.NotebookNode:
-    """The lesson, with each moving figure's script and saved data in front of its picture."""
+def as_in_the_book(lesson: Path) -> nbformat.NotebookNode:
+    """The lesson, with each moving figure's script and saved data in front of its picture.
+
+    Other widgets stay snapshots, and their note must not send the reader to one of JupyterLab's menus.
+    """
     notebook = nbformat.read(lesson, 4)
     for cell in notebook.cells:
         for data in (output.get("data", {}) for output in cell.get("outputs", [])):
@@ -64,6 +69,8 @@ def with_moving_figures(lesson: Path) -> nbformat.NotebookNode:
                     f'<img src="data:image/png;base64,{data.pop("image/png")}" alt="The figure, at rest">'
                 )
                 data["text/html"] = figures.embedded(saved, picture)
+            elif "text/html" in data:
+                data["text/html"] = data["text/html"].replace(SNAPSHOT, BOOK_SNAPSHOT)
     return notebook
 
 
@@ -73,7 +80,7 @@ def gather(stage: Path) -> None:
     shutil.copytree(ROOT / "docs", stage / "docs", ignore=shutil.ignore_patterns(".*"))
     (stage / "notebooks").mkdir()
     for lesson in lessons:
-        nbformat.write(with_moving_figures(lesson), stage / name(lesson))
+        nbformat.write(as_in_the_book(lesson), stage / name(lesson))
 
     known = [README, *pages]
     for page in known:  # the list grows, as a page such as tests/data/README.md may link to more

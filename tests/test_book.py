@@ -54,6 +54,9 @@ def check_lesson(lesson, article):
     # Widgets' snapshots and tables: a token such as <|im_start|> must come through letter for letter.
     saved = [BeautifulSoup(data["text/html"], "html.parser") for data in bundles if "text/html" in data]
     shown = article.select(".cell_output .text_html:not(:has(.llamalab-saved))")
+    for note in (html.select_one(".llamalab-snapshot > div") for html in [*saved, *shown]):
+        if note:
+            note.decompose()  # how to bring the widget to life, which differs in the book
     assert [html.text.strip() for html in shown] == [html.text.strip() for html in saved], lesson.name
 
 
@@ -90,6 +93,16 @@ def test_the_book_on_a_phone_and_its_search(site, chromium):
     page.get_by_role("link", name="llamalab/files/header.py").click()
     expect(page.locator("pre")).to_contain_text("def parse_header")
     page.context.close()
+
+
+def test_the_books_snapshots_name_no_menu_of_jupyterlab(site, chromium):
+    page = chromium.new_page()
+    page.goto((site / "notebooks/01-first-words.html").as_uri())
+    expect(page.locator(".llamalab-snapshot").first).to_contain_text("llamalab lab", timeout=5000)
+    page.context.close()
+    for lesson in LESSONS:
+        text = (site / f"{name(lesson)}.html").read_text(encoding="utf-8")
+        assert "A snapshot. To use it, choose Run" not in text, lesson.name
 
 
 def moving_figures(lesson):
