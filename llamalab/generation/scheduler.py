@@ -59,7 +59,7 @@ class Scheduler:
         return schedule(self.running, may_join, self.max_seqs, self.max_tokens)
 
     def advance(self, plan: dict[int, int]) -> list[int]:
-        """Note that a pass has run. Returns the requests that have read everything, and so get a new token."""
+        """Note that a pass has run. Returns the requests that have read everything, and get a new token."""
         ready = []
         for request, tokens in plan.items():
             if request in self.waiting:

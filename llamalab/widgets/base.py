@@ -2,6 +2,7 @@
 
 import base64
 import gc
+import json
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from matplotlib.figure import Figure
 from llamalab._errors import LlamalabError
 from llamalab.drawing.style import png, screen_width
 from llamalab.widgets.cells import on_rerun
+from llamalab.widgets.link import WAITING_STYLES, BrowserLink
 
 VIEW = "application/vnd.jupyter.widget-view+json"
 # In a notebook that has outlived its kernel, JupyterLab puts "model not found" where the widget was.
@@ -86,10 +88,13 @@ class Panel(ipywidgets.VBox):
     def __init__(self, *parts: Any) -> None:
         self._parts = parts
         self._styles = ipywidgets.HTML(layout={"display": "none"})
-        super().__init__([*parts, *[self._notice] * (self._notice not in parts), self._styles])
+        self._link = BrowserLink()
+        self._snapshot_lock = threading.Lock()  # a thread may finish while the first snapshot is being shown
+        super().__init__([*parts, *[self._notice] * (self._notice not in parts), self._styles, self._link])
+        self._link.panel = self.model_id
         self.add_class("llamalab-live").add_class(f"llamalab-live-{self.model_id}")
         alive = f".llamalab-live-{self.model_id}:not(.jupyter-widgets-disconnected)"
-        rules = f"{STYLES}body:has({alive}) .llamalab-{self.model_id}{{display:none}}"
+        rules = f"{STYLES}{WAITING_STYLES}body:has({alive}) .llamalab-{self.model_id}{{display:none}}"
         self._styles.value = f'<style onload="{escape(KEYS)}">{rules}</style>'  # a <script> would not be run
         _panels.add(self)
         on_rerun(self.close)
@@ -146,6 +151,7 @@ class Panel(ipywidgets.VBox):
         def callback(*_: Any) -> None:
             with self._showing_errors():
                 action()
+            self._update_snapshots()
 
         return callback
 
@@ -164,12 +170,7 @@ class Panel(ipywidgets.VBox):
 
     def _in_background(self, work: Callable[[], object]) -> None:
         """Run `work` in a thread, which leaves the kernel free to hear buttons."""
-
-        def run() -> None:
-            self._guarded(work)()
-            self._update_snapshots()
-
-        thread = threading.Thread(target=run, daemon=True)
+        thread = threading.Thread(target=self._guarded(work), daemon=True)
         thread.start()
         self._thread = thread
 
@@ -195,8 +196,16 @@ class Panel(ipywidgets.VBox):
         return bundle
 
     def _update_snapshots(self) -> None:
-        for handle in self._shown:
-            handle.update(self._snapshot_bundle(), raw=True)
+        """Bring the notebook's copy of the panel up to date, so that saving keeps what is on the screen."""
+        if self.comm is None:
+            return
+        with self._snapshot_lock:
+            if not self._shown:
+                return
+            bundle = self._snapshot_bundle()
+            for handle in self._shown:
+                handle.update(bundle, raw=True)
+            self._link.snapshot = json.dumps(bundle)  # the handles stop working when the page is reloaded
 
     def _view(self) -> dict[str, Any]:
         return {VIEW: {"version_major": 2, "version_minor": 0, "model_id": self.model_id}}
@@ -213,8 +222,9 @@ class Panel(ipywidgets.VBox):
             display(self._repr_mimebundle_(), raw=True)
             return
         display(self._view() | {"text/plain": ""}, raw=True)
-        if handle := display(self._snapshot_bundle(), raw=True, display_id=True):
-            self._shown += (handle,)
+        with self._snapshot_lock:
+            if handle := display(self._snapshot_bundle(), raw=True, display_id=True):
+                self._shown += (handle,)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}{'' if self.comm else ', closed'}>"

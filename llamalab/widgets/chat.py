@@ -1,6 +1,7 @@
 """A chat that streams in a thread, so that the kernel is free to hear the Stop button."""
 
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +34,7 @@ ENDINGS = {
     "stopped": "stopped",
     "failed": "failed",
 }
+SNAPSHOT_SECONDS = 1  # between two snapshots of a reply that is being written
 LOOKS = {
     "system": "background:rgba(128,128,128,0.15);font-style:italic",
     "user": "background:rgba(86,180,233,0.2);font-weight:600",
@@ -120,7 +122,7 @@ class Chat(Panel):
             if self._is_chat():
                 self._start(self._answer_to(question))
             else:
-                self._start(Reply(self._model, [question], False, opening_ids(self._model.tokenizer, prompt)))
+                self._start(self._continuation_of(question))
 
     def stop(self) -> None:
         """End the reply after the token that is being computed."""
@@ -165,6 +167,11 @@ class Chat(Panel):
                 )
         return Reply(model, messages, True, ids)
 
+    def _continuation_of(self, question: dict[str, str]) -> Reply:
+        """A reply that is yet to be written, which goes on from the text of `question` with no template."""
+        ids = opening_ids(self._model.tokenizer, question["content"])
+        return Reply(self._model, [question], False, ids)
+
     def _arranged(self, controls: Any) -> list[Any]:
         self._transcript = Transcript(self._earlier, self._written, height="min(300px, 40vh)")
         return [self._transcript, self._status, self._notice, controls]
@@ -201,6 +208,7 @@ class Chat(Panel):
 
     def _write(self, reply: Reply, settings: dict[str, Any]) -> None:
         pace, ending = Pace(), "failed"
+        last_snapshot = time.monotonic()
         try:
             if not self._reader.read(reply.ids(), self._stopping.is_set):
                 ending = "stopped"
@@ -211,6 +219,9 @@ class Chat(Panel):
                 if pace.tick():
                     reply.speed = pace.speed()
                     self._draw(reply)
+                if time.monotonic() - last_snapshot > SNAPSHOT_SECONDS:
+                    self._update_snapshots()
+                    last_snapshot = time.monotonic()
                 if self._stopping.is_set():
                     break
             ending = stream.result.stop_reason if stream.result else "stopped"
@@ -227,6 +238,7 @@ class Chat(Panel):
         else:
             self._written.value = self._status.value = ""
         self._stop_button.disabled = not reply or bool(reply.ending)
+        self._update_snapshots()
 
     def _draw(self, reply: Reply) -> None:
         self._written.value = as_text(self._html(reply), f"{PROSE};padding:0 8px")

@@ -95,7 +95,7 @@ class Checkbox(Control):
 
 @dataclass(eq=False, kw_only=True)
 class TextBox(Control):
-    """Text, which is sent on Enter or with the button, even if it has not changed."""
+    """Text. The button sends it even if it has not changed. So does Enter, with Shift if it has many rows."""
 
     button: str = "Read"
     placeholder: str = ""
@@ -170,16 +170,13 @@ class MovingFigure(Panel):
     def _set(self, changes: dict[str, Any], request: str = "") -> None:
         """Move controls, as the browser does. An error is shown, and `wait` raises it."""
         refused = self._error is not None
-
-        def update() -> None:
+        with self._showing_errors():
             for name, value in changes.items():
                 control = self._controls[name]
                 control.take(control.within_range(value))
                 self._changed(control)
             if refused or any(self._controls[name].runs != "browser" for name in changes):
                 self._frame = self._new_frame()
-
-        self._guarded(update)()
         self._answer(request)
 
     def _heard(self, _: Any, message: dict[str, Any], buffers: Sequence[memoryview]) -> None:
@@ -197,6 +194,10 @@ class MovingFigure(Panel):
 
     def _state(self) -> dict[str, Any]:
         return {name: control.value for name, control in self._controls.items()}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            self._controls[name].value = value
 
     def _answer(self, request: str = "") -> None:
         frame = {"controls": self._described(), "refused": True} if self._error else self._frame
@@ -223,9 +224,9 @@ class MovingFigure(Panel):
                     {key: parts.setdefault(as_json(part), len(parts)) for key, part in frame.items()}
                 )
         finally:
-            for control in ahead:
-                control.value = state[control.name]
+            self._restore(state)
             self._frame = self._new_frame()
+            self._restore(state)  # `_data` may move a control, such as a slider over a reply's steps
         about = {"script": self.script, "title": type(self).__name__, "state": state}
         return packed(about | {"frames": frames, "parts": list(parts)})
 

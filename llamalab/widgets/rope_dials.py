@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from llamalab import rope
 from llamalab._display import printable
 from llamalab._errors import number, whole_number
 from llamalab.plots.rope_curves import THETAS, USUAL_CONTEXT, amount, curve_of, stretch_of, usual_schemes
@@ -63,7 +64,8 @@ class RopeDials(MovingFigure):
         curve = self._own.under(self._schemes[self._scheme.value], "", self._theta.value)
         turning = np.flatnonzero(curve.turns) if curve.turns.any() else np.arange(1)
         shown = turning[np.linspace(0, len(turning) - 1, min(len(turning), MOST_DIALS)).round().astype(int)]
-        text = description(list(self._layers.values()))
+        text = f"The dials have θ {amount(self._theta.value)} and {self._scaling_text()}. "
+        text += description(list(self._layers.values()))
         if len(shown) < len(curve.turns):
             which = ": those that turn" if len(shown) == curve.turns.sum() else ""
             text += f" {len(shown)} of the {len(curve.turns)} pairs are shown{which}."
@@ -75,6 +77,12 @@ class RopeDials(MovingFigure):
             "longestMet": longest_met(self._own, curve),
             "caption": text,
         }
+
+    def _scaling_text(self) -> str:
+        name = self._scheme.value
+        if isinstance(self._schemes[name], rope.NoScaling):
+            return "no scaling"
+        return f"{name} scaling"
 
     def _still(self) -> str:
         key, query = self._position.value, self._position.value + self._distance.value

@@ -110,8 +110,16 @@ class Workbench(Chat):
     def _again(self) -> None:
         with self._turn:
             self._halt()
-            if self._reply:
-                self._start(self._reply.up_to(0))
+            reply = self._reply
+            if reply is None:
+                return
+            question = reply.messages[-1]
+            if reply.is_chat == self._is_chat():
+                self._start(reply.up_to(0))
+            elif self._is_chat():
+                self._start(self._answer_to(question))
+            else:
+                self._start(self._continuation_of(question))
 
     def _show(self, reply: Reply | None) -> None:
         finished = bool(reply and reply.ending)

@@ -11,6 +11,18 @@ function labelAt(control, index) {
   return control.labels[index] ?? (typeof option === "number" ? number(option, 10) : String(option));
 }
 
+// The controls' values as one line of text.
+export function settingsText(described, state) {
+  function words(control) {
+    const value = state[control.name];
+    if (control.kind === "TextBox") return value && `“${value}”`;
+    if (control.kind === "Checkbox") return value ? "on" : "off";
+    return labelAt(control, indexOf(control, value));
+  }
+  const shown = described.filter((control) => !control.hidden && words(control));
+  return shown.map((control) => `${control.label}: ${words(control)}`).join(" · ");
+}
+
 // Each maker fills `box`, calls `set` with new values, and returns a function that shows a control and its value.
 // `move` sets other controls.
 const MAKERS = {
@@ -19,9 +31,11 @@ const MAKERS = {
     const input = html(box, "input", { type: "range", min: 0 });
     const output = html(box, "span", { class: "value" });
     input.oninput = () => set(optionAt(control, input.valueAsNumber));
-    if (control.play) player(box, input, () => control);
+    let opening; // the value that the figure opened with
+    if (control.play) player(box, input, () => control, () => optionAt(control, input.valueAsNumber) === opening);
     return (latest, value) => {
       control = latest;
+      opening ??= value;
       input.max = control.options.length - 1;
       input.value = indexOf(control, value);
       const words = labelAt(control, indexOf(control, value));
@@ -75,23 +89,30 @@ const MAKERS = {
     const input = html(box, rows > 1 ? "textarea" : "input", { rows, placeholder, spellcheck: "false" });
     html(box, "button", {}, button).onclick = () => set(input.value);
     input.onkeydown = (event) => {
-      if (rows === 1 && event.key === "Enter" && !event.isComposing) set(input.value);
+      const sends = rows === 1 || event.shiftKey || event.ctrlKey || event.metaKey; // or else Enter begins a line
+      if (event.key !== "Enter" || event.isComposing || !sends) return;
+      event.preventDefault();
+      set(input.value);
     };
-    input.onchange = () => rows > 1 && set(input.value); // on leaving it, so that no old figure stands under new text
+    // Leaving it sends the text too, so that no old figure stands under new text.
+    input.onchange = () => rows > 1 && input.value !== shown && set(input.value);
     return (_, value) => {
       if (value !== shown) input.value = shown = value; // and otherwise leave what is being typed
     };
   },
 };
 
-function player(box, input, control) {
+// A figure may open part of the way through, where it has most to show. The first Play still shows all of it.
+function player(box, input, control, isAsOpened) {
   const button = html(box, "button", { class: "play" }, "Play");
-  let run = null;
+  let run = null, hasPlayed = false;
   const stop = () => ([run, button.textContent] = [null, "Play"]);
   input.addEventListener("pointerdown", stop);
   button.onclick = () => {
     if (run) return stop();
-    const mine = (run = { at: input.value === input.max ? 0 : input.valueAsNumber, time: performance.now() });
+    const fromStart = input.value === input.max || (!hasPlayed && isAsOpened());
+    const mine = (run = { at: fromStart ? 0 : input.valueAsNumber, time: performance.now() });
+    hasPlayed = true;
     button.textContent = "Pause";
     requestAnimationFrame(function step(now) {
       if (run !== mine) return;

@@ -1,6 +1,6 @@
 // Put a figure on the page, and feed it: from the kernel (`live`), or from a saved run (`saved`).
 /* global STYLES */ // figure.css, which pages.py puts in front
-import { controls, indexOf } from "./controls.js";
+import { controls, indexOf, settingsText } from "./controls.js";
 import { html, isDark } from "./dom.js";
 import { photograph } from "./photo.js";
 import { Figure } from "./stage.js";
@@ -11,7 +11,7 @@ const TYPED = {
 };
 const UNDER_WAY = 3; // the journey to the kernel and back takes longer than its work
 const PAUSE = 200; // milliseconds without a change, after which Python hears of those that it need not answer
-const REST = 1500; // milliseconds without a change, after which the snapshot is taken
+const REST = 600; // milliseconds without a change, after which the snapshot is taken
 
 function bytes(base64) {
   const letters = atob(base64), result = new Uint8Array(letters.length);
@@ -41,6 +41,7 @@ function mount(host, draw, { hasPython, changed, drawn }) {
     refresh(runs === "browser" || !hasPython); // otherwise there is nothing new to draw until Python answers
   };
   const showControls = controls(html(root, "div", { class: "controls" }), set, hasPython);
+  if (hasPython) html(html(root, "div", { class: "waiting" }), "span", {}, "Waiting for Python…");
   const figure = new Figure(root, set);
   let asked = false, outdated = false;
   function refresh(stageToo = true) {
@@ -86,11 +87,19 @@ export function live({ model, el }, draw) {
     clearTimeout(pause);
     if (runs === "browser") pause = setTimeout(ask, PAUSE);
     else ask();
+    markIfStale();
+  }
+  // The drawing is stale for as long as Python has not answered a control that needs it. figure.css shows that.
+  function markIfStale() {
+    const unanswered = Object.assign({}, waiting, ...sent.map(({ changes }) => changes));
+    root.ariaBusy = figure.data.controls.some(({ name, runs }) => runs !== "browser" && name in unanswered);
   }
   function drawn() {
     clearTimeout(timer);
     timer = setTimeout(async () => {
-      if (root.clientWidth && !figure.data.refused) model.send({}, undefined, [await photograph(root, STYLES)]);
+      if (!root.clientWidth || figure.data.refused || root.ariaBusy === "true") return;
+      const settings = settingsText(figure.data.controls, figure.state);
+      model.send({}, undefined, [await photograph(root, STYLES, settings)]);
     }, REST);
   }
   const { figure, root, refresh, remove } = mount(html(el, "div"), draw, { hasPython: true, changed, drawn });
@@ -102,6 +111,7 @@ export function live({ model, el }, draw) {
     sent.splice(0, sent.findIndex(({ request }) => request === reply.request) + 1);
     figure.state = Object.assign(reply.state, ...sent.map(({ changes }) => changes), waiting);
     ask();
+    markIfStale();
     refresh();
   }
   model.on("change:reply", answered);
