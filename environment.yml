@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python=3.12
   - anywidget>=0.9.18
+  - cloudpickle>=3
   - filelock>=3.15
   - gguf>=0.17.1
   - huggingface_hub>=1.2.1

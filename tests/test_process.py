@@ -44,7 +44,7 @@ def test_it_has_its_own_environment_and_passes_errors_on_and_prints_nothing(proc
 def test_it_is_kept_however_much_it_grows(process):
     def grow():
         sys.weights = np.ones(350_000_000, np.uint8)
-        time.sleep(1.1)  # loky looks once a second
+        time.sleep(1.1)  # a pool of loky's would measure its worker once a second
 
     child = process.call(os.getpid)
     process.call(grow)
@@ -57,7 +57,7 @@ def test_a_timeout_and_a_crash_each_end_it_and_the_next_call_starts_another(proc
         process.call(time.sleep, 300, timeout=0.1)
     assert has_ended(first)
     process.call(os.write, 2, b"loading\nout of memory\n")
-    with refused(r"The child has ended( with EXIT\(3\))?\. out of memory$"):
+    with refused(r"The child has ended with exit code 3\. out of memory$"):
         process.call(os._exit, 3)
     assert process.call(abs, -2) == 2
 
@@ -82,6 +82,11 @@ def test_the_child_has_the_parents_copy_of_the_package(tmp_path):
     code = f"import os, llamalab\nos.chdir({str(tmp_path)!r})\n{OPENING}"
     code += "print(process.call(lambda: llamalab.__file__))"
     assert python("-c", code, env={"PYTHONPATH": ""}).stdout.strip() == str(ROOT / "llamalab/__init__.py")
+
+
+def test_a_program_that_never_closes_it_still_exits():
+    result = python("-c", f"{OPENING}print(process.call(os.getpid))")
+    assert (result.returncode, result.stderr) == (0, "") and has_ended(int(result.stdout))
 
 
 def test_from_a_notebook():

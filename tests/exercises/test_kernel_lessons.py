@@ -113,8 +113,8 @@ def f(x, out):
 @pytest.mark.parametrize("dodge", DODGES)
 def test_a_right_result_is_refused_if_the_threads_do_not_share_the_work(dodge, card, monkeypatch):
     launch = gpu.launching.launch  # the card's part is played by the simulator, whose count is then unused
-    monkeypatch.setattr(gpu.launching, "has_gpu", lambda: card)
-    monkeypatch.setattr(gpu.launching, "launch", lambda *given: launch(*given, simulate=True))
+    monkeypatch.setattr("llamalab.kernel_runner.launching.has_gpu", lambda: card)
+    monkeypatch.setattr("llamalab.kernel_runner.launching.launch", lambda *given: launch(*given, simulate=True))
     verdict = exercises.check(dodge.partition(":")[0], typed(DODGES[dodge]))
     assert verdict.status == "failed" and "WorkNotShared" in verdict.message
     assert verdict.message.startswith(("One thread loops", "The additions are made one after"))
@@ -267,7 +267,7 @@ def test_a_hang_or_a_crash_spoils_nothing(monkeypatch):
     with refused("has ended"):
         gpu.launch(typed("import os\ndef f(): os._exit(1)"), 1, 1, simulate=True)
     with monkeypatch.context() as patch, refused("Does every loop end"):
-        patch.setattr(gpu.launching, "PATIENCE", 0.5)
+        patch.setattr("llamalab.kernel_runner.launching.PATIENCE", 0.5)
         gpu.launch(typed("def f():\n    while True: pass"), 1, 1, simulate=True)
     gpu.launch(fill, 1, 2, out)
     assert out.tolist() == [7, 7]
