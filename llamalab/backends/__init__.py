@@ -8,6 +8,7 @@ from llamalab.backends.contract import Backend
 from llamalab.backends.cuda import availability
 from llamalab.backends.numpy_backend import NumpyBackend
 from llamalab.backends.operations import Value
+from llamalab.backends.threads import requested_threads
 
 NAMES = ("auto", "numpy", "numba", "cuda")
 
@@ -17,6 +18,7 @@ def create(name: str, weights: Sequence[Value] = (), cache_bytes: int = 0) -> Ba
     one_of("backend", name, NAMES)
     if name == "numpy":
         return NumpyBackend()
+    requested_threads()  # refuse a bad setting here, before importing Numba fails on it
     if name == "cuda":
         with uninterrupted():
             availability.require_gpu()

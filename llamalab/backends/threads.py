@@ -2,22 +2,33 @@
 
 import math
 import os
-from contextlib import suppress
 
 import psutil
 
-from llamalab._memory import CONTROL_GROUPS
+from llamalab._cgroups import cpu_quotas
+from llamalab._errors import LlamalabError, brief
+
+
+def requested_threads() -> int | None:
+    """`NUMBA_NUM_THREADS`, if it is set. Call this before importing Numba, which fails on a bad value."""
+    setting = os.environ.get("NUMBA_NUM_THREADS", "").strip()
+    if not setting:
+        return None
+    if not setting.isdecimal() or int(setting) < 1:
+        raise LlamalabError(
+            f"The environment variable NUMBA_NUM_THREADS is {brief(setting)}. Set it to a whole number of "
+            "1 or more, or unset it to use one thread for each core."
+        )
+    return int(setting)
 
 
 def cpu_threads() -> int:
     """`NUMBA_NUM_THREADS`, or one for each core that we may use. A core's second thread adds no bandwidth."""
-    with suppress(KeyError, ValueError):
-        return max(int(os.environ["NUMBA_NUM_THREADS"]), 1)
+    if requested := requested_threads():
+        return requested
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     process = psutil.Process()
     if hasattr(process, "cpu_affinity") and (cores := process.cpu_affinity()):  # not on macOS
         limits.append(len(cores))
-    with suppress(OSError, ValueError):  # a container's share of the processor
-        quota, period = (CONTROL_GROUPS / "cpu.max").read_text(encoding="utf-8").split()
-        limits.append(math.ceil(int(quota) / int(period)))
+    limits += [math.ceil(quota) for quota in cpu_quotas()]
     return min(limits)

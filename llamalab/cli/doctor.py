@@ -11,6 +11,7 @@ import numpy as np
 
 from llamalab import __version__, backends
 from llamalab._display import printable, size_text, text_table
+from llamalab._errors import LlamalabError
 from llamalab._memory import free_and_total
 from llamalab.backends.cuda import availability
 from llamalab.backends.threads import cpu_threads
@@ -75,6 +76,8 @@ def _can_write_in(folder: Path) -> bool:
 def _cpu() -> Finding:
     try:
         doubled = backends.create("numba").ops.scale(np.array([[1, 2, 3]], np.float32), 2).tolist()
+    except LlamalabError as error:
+        return BROKEN, str(error)
     except Exception as error:  # Numba and LLVM have errors of their own
         cause = str(error).strip().partition("\n")[0]
         advice = 'Run `python -m pip install --upgrade numba`, or use backend="numpy".'

@@ -1,7 +1,6 @@
 """Send a kernel and its arrays to the process that runs it, and copy the changes back."""
 
 import ast
-import atexit
 import io
 import threading
 from collections.abc import Callable
@@ -15,6 +14,7 @@ import numpy as np
 from llamalab._errors import LlamalabError, brief, whole_number
 from llamalab._process import FreshProcess, ProcessEnded
 from llamalab.backends.cuda import availability
+from llamalab.backends.threads import requested_threads
 from llamalab.kernel_runner import worker
 from llamalab.kernel_runner.errors import EndlessLoop, KernelError
 
@@ -75,6 +75,7 @@ def counted_launch(
     for argument in arguments:
         if not isinstance(argument, np.ndarray | np.number | int | float):
             raise LlamalabError(f"A kernel takes NumPy arrays and numbers, not {brief(argument)}.")
+    requested_threads()  # refuse a bad setting here, before importing Numba fails on it
     request = kernel if isinstance(kernel, str) else _packed(kernel), blocks, threads, arguments
     printed, error, outcome = _run(bool(simulate) or not has_gpu(), *request)
     print(printed, end="")
@@ -132,6 +133,4 @@ def _run(simulated: bool, *request: Any) -> tuple[str, Exception | None, Any]:
 
 @cache
 def _process(simulated: bool) -> FreshProcess:
-    process = FreshProcess("The process that runs kernels", {"NUMBA_ENABLE_CUDASIM": str(int(simulated))})
-    atexit.register(process.close)
-    return process
+    return FreshProcess("The process that runs kernels", {"NUMBA_ENABLE_CUDASIM": str(int(simulated))})

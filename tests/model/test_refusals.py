@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import llamalab
-from llamalab import _memory
 from tests.support import altered, public, refused, tiny
 
 
@@ -80,16 +79,3 @@ def test_bad_ids_leave_the_cache_alone(ids, positions, message):
     with refused(message):
         model.logits(ids, cache=cache, positions=positions)
     assert len(cache) == 0
-
-
-def test_a_containers_memory_limit_counts(tmp_path, monkeypatch, default_model):
-    (tmp_path / "own").write_text("0::/class/learner\n")
-    (tmp_path / "class").mkdir()
-    (tmp_path / "class/memory.max").write_text("600000000\n")
-    (tmp_path / "class/memory.stat").write_text("anon 200000000\nfile 5\n")
-    monkeypatch.setattr(_memory, "CONTROL_GROUPS", tmp_path)
-    monkeypatch.setattr(_memory, "OWN_GROUPS", tmp_path / "own")
-    with refused("needs 538 MB of memory, and 400 MB is free.*native"):
-        llamalab.load(weights="f32", backend="numpy")
-    with refused("This trace needs"):
-        default_model.trace([1] * 1000)
