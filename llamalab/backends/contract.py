@@ -1,9 +1,11 @@
 """What a model asks of a backend: a place for weights and caches, and two ways to run a forward pass."""
 
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from llamalab._memory import require_memory
 from llamalab.backends.layout import Layout, Span, Stored
 from llamalab.backends.operations import Ops, Value
 from llamalab.backends.sampling import Sampler
+from llamalab.backends.scores import Scores, kl_divergences, score_rows
 from llamalab.files.blocks import Array
 from llamalab.files.tensor import Tensor
 
@@ -37,18 +40,36 @@ class Step:
         ends = accumulate((span.tokens for span in self.spans), initial=0)
         return [slice(*bounds) for bounds in pairwise(ends)]
 
-    def one_by_one(self) -> Iterator["Step"]:
-        """A step for each sequence."""
-        for rows, span in zip(self.rows, self.spans, strict=True):
-            inputs = {name: array[rows] for name, array in self.inputs.items()}
-            last = {LAST_ROWS: np.array([span.tokens - 1])} if LAST_ROWS in inputs else {}
-            yield Step(inputs | last, (span,))
+
+class Breakpoints(NamedTuple):
+    """Where a pass stops for a user's code. Twins that stop at the same places share their recordings."""
+
+    replaced: frozenset[str] = frozenset()  # operations
+    edited: frozenset[str] = frozenset()  # the names of values that the user's code changes
+    kept: frozenset[str] = frozenset()  # and of those that it only looks at
+    exact: bool = False  # True for a trace, which rounds no activations to gain speed
 
 
+Watcher = Callable[[str, Value], Value]  # is shown a value and its name, and returns the value to go on with
+
+
+def unwatched(name: str, value: Value) -> Value:
+    return value
+
+
+class Hooks(NamedTuple):
+    """A user's code for one step. It is given a backend's values, and may return NumPy arrays."""
+
+    breakpoints: Breakpoints = Breakpoints()
+    replacements: Mapping[str, Callable[..., Value]] = MappingProxyType({})  # by operation
+    see: Watcher = unwatched
+
+
+NO_HOOKS = Hooks()
 Stores = Sequence[Sequence[Value]]  # the cache, block by block
-Forward = Callable[[Ops, dict[str, Value], Stores], Value]  # given the step's inputs, it returns the logits
+Forward = Callable[[Ops, dict[str, Value], Stores, Hooks], Value]  # from the step's inputs to the logits
 # A runner's result may be overwritten when the same thread next runs anything.
-Runner = Callable[[Step], Value]
+Runner = Callable[[Step, Hooks], Value]
 
 
 class Backend:
@@ -68,6 +89,14 @@ class Backend:
         """For each draw, a token from that row of the logits: its id, and the model's probability for it."""
         return [sampler.pick(row, draw) for row, draw in zip(self.to_numpy(logits), draws, strict=False)]
 
+    def score(self, logits: Value, targets: np.ndarray) -> Scores:
+        """For each row of the logits: the log-probability of that row's target, and the most likely token."""
+        return score_rows(logits, targets)
+
+    def kl_divergences(self, reference: Value, other: Value) -> np.ndarray:
+        """KL(reference ‖ other), for each row of two models' logits in this backend's memory."""
+        return kl_divergences(reference, other)
+
     # Values and weights
 
     def from_numpy(self, array: np.ndarray) -> Value:
@@ -75,6 +104,10 @@ class Backend:
 
     def to_numpy(self, value: Value) -> np.ndarray:
         return value.to_float32() if isinstance(value, Tensor) else value
+
+    def keep(self, result: Value) -> Value:
+        """A runner's result, in memory that no later pass will overwrite."""
+        return result
 
     def place(self, weight: Tensor | Array) -> Value:
         """Make a matrix, or an array of norm weights or the like, ready for the operations."""

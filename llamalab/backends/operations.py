@@ -9,6 +9,7 @@ or int64 where they index something. No operation changes its inputs, but for on
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -37,9 +38,13 @@ class Operation:
     by_sequence: tuple[str, ...] = ()
     ragged: bool = False  # its result's shape depends on the sequence's length, so results cannot be joined
 
-    @property
+    @cached_property
     def parameters(self) -> list[str]:
         return list(inspect.signature(self.rule).parameters)
+
+    def is_ragged(self, has_ragged_argument: bool) -> bool:
+        """Whether the sequences' results stay apart. Otherwise they are joined, with a row for each token."""
+        return self.ragged or (has_ragged_argument and not self.by_sequence)
 
     def shape(self, *args: Value) -> Shape:
         if (shape := self.rule(*args)) is None:
@@ -249,4 +254,14 @@ def delta_rule(q: Value, k: Value, v: Value, decay: Value, beta: Value, state: V
     return _if(fits and state.shape == (heads, size, size), v.shape)
 
 
-REPLACEABLE = tuple(name for name, entry in OPERATIONS.items() if entry.replaceable)
+# Attention whole. No backend has this operation: a user supplies it, in place of ATTENTION_STEPS.
+
+
+def attention(q: Value, keys: Value, values: Value, scale: float, window: int) -> Shape | None:
+    """(tokens, heads, head_size), two (seen, kv_heads, head_size) -> (tokens, heads, head_size)"""
+    return _if(keys.shape == values.shape and q.shape[2] == keys.shape[2], q.shape)
+
+
+ATTENTION_STEPS = ("attention_scores", "window", "softmax", "attention_mix")
+CALLABLE = OPERATIONS | {"attention": Operation(attention, by_sequence=("q", "keys", "values"))}
+REPLACEABLE = tuple(name for name, entry in CALLABLE.items() if entry.replaceable)

@@ -10,8 +10,8 @@ from llamalab._errors import LlamalabError, brief, one_of, whole_number
 from llamalab.course.faults import KINDS, Fault, possible
 from llamalab.exercises.checker.notes import LOOKS, Note, Verdict
 from llamalab.model.cache import Cache
-from llamalab.model.hooks import Trace
 from llamalab.model.model import Ids, Model
+from llamalab.model.tracing import Trace
 from llamalab.text.chat import Messages
 from llamalab.text.tokenizer import Tokenizer, checked_ids
 

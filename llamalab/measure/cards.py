@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from llamalab._errors import LlamalabError, brief
-from llamalab.backends.contract import Step
+from llamalab.backends.contract import Breakpoints, Step
 from llamalab.backends.cuda.availability import is_simulated
 from llamalab.backends.layout import Span
 from llamalab.model.model import Model, engine_of
@@ -18,14 +18,19 @@ RECORDED = Path(__file__).with_name("recorded")
 def replay_speeds(model: Model) -> dict[str, float]:
     """The launches for a token after 128 others, and the passes per second one by one and as a graph."""
     from llamalab.backends.cuda import timing
+    from llamalab.backends.cuda.backend import MixesRows
 
     engine, context = engine_of(model), min(129, model.config.context)
-    runner: Any = engine.backend.runner(engine.forward(), engine.layout)
+    runner: Any = engine.runner
     span = Span(engine.backend.new_storage(engine.layout.nbytes(context)), context, context - 1, 1)
     step = Step(engine.inputs(np.array([0]), np.array([span.start])), (span,))
-    if not (program := runner.program(step)):
-        raise LlamalabError("This forward pass has been changed so that it is no graph. Call gpu_figures().")
-    return timing.replay_speeds(program, step)
+    try:
+        program = runner.program(step, Breakpoints())
+    except MixesRows:
+        raise LlamalabError(
+            "This forward pass has been changed so that it is no graph. Call gpu_figures()."
+        ) from None
+    return timing.replay_speeds(engine.backend, program, step)
 
 
 def gpu_figures(model: Model | None = None) -> list[dict[str, Any]]:

@@ -4,15 +4,16 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from llamalab._errors import LlamalabError, whole_number
-from llamalab.backends.contract import LAST_ROWS, Step
+from llamalab.backends.contract import LAST_ROWS, Hooks, Step
 from llamalab.backends.layout import Span, Stored
-from llamalab.backends.operations import Value
-from llamalab.backends.stepping import step_through
+from llamalab.backends.operations import CALLABLE, Value
+from llamalab.backends.stepping import StepOps, step_through
 from llamalab.measure.limits import require_cpu, shortest
 from llamalab.model.checks import check_length
 from llamalab.model.engine import Engine
@@ -38,7 +39,8 @@ def time_by_operation(model: Model, tokens: int = 1, depth: int = 0) -> dict[str
     for store in engine.layout.stores(per_slot=True):
         Stored(store, span).view()[:] = 0.01  # the time does not depend on the values, so no prompt need run
     ids = np.random.default_rng(0).integers(model.config.vocabulary, size=tokens)  # for a router to differ on
-    inputs = engine.inputs(ids, depth + np.arange(tokens)) | {LAST_ROWS: np.array([tokens - 1])}
+    positions = depth + np.arange(tokens)
+    inputs = engine.inputs(ids, positions) | {LAST_ROWS: np.array([tokens - 1])}
     groups = {
         id(weight): tensor_group(name, weight.shape) for name, weight in by_name(engine.weights).items()
     }
@@ -48,40 +50,42 @@ def time_by_operation(model: Model, tokens: int = 1, depth: int = 0) -> dict[str
             return name if (name := f"{groups[id(args[1])]} matrices") in PARTS else "output matrix"
         return "attention itself" if operation in MIXING else "all the rest"
 
-    timer = _replayed if engine.runner else _stepped
-    return dict.fromkeys(PARTS, 0.0) | timer(engine, Step(inputs, (span,)), part)
+    step = Step(inputs, (span,))
+    hooks = engine.hooks(step, [positions])
+    timer = _replayed if engine.runner and not engine.edits and not engine.replacements else _stepped
+    return dict.fromkeys(PARTS, 0.0) | timer(engine, step, hooks, part)
 
 
-def _stepped(engine: Engine, step: Step, part: Classifier) -> dict[str, float]:
+def _stepped(engine: Engine, step: Step, hooks: Hooks, part: Classifier) -> dict[str, float]:
     """With a stopwatch around each call."""
-    ops, seconds = engine.ops, defaultdict[str, float](float)
+    ops, seconds = StepOps(engine.backend, step, hooks), defaultdict[str, float](float)
 
-    class Timed:
-        def __getattr__(self, operation: str) -> Callable[..., Value]:
-            def call(*args: Value) -> Value:
-                began = time.perf_counter()
-                result = getattr(ops, operation)(*args)
-                seconds[part(operation, args)] += time.perf_counter() - began
-                return result
+    def timed(operation: str, *args: Value) -> Value:
+        began = time.perf_counter()
+        result = getattr(ops, operation)(*args)
+        seconds[part(operation, args)] += time.perf_counter() - began
+        return result
 
-            return call
-
+    timed_hooks = hooks._replace(
+        replacements={operation: partial(timed, operation) for operation in CALLABLE}
+    )
     for _ in range(2):  # the first warms up
         seconds.clear()
-        step_through(engine.backend, Timed(), engine.forward(), engine.layout, step)
+        step_through(engine.backend, engine.forward, engine.layout, step, timed_hooks)
     return seconds
 
 
-def _replayed(engine: Engine, step: Step, part: Classifier) -> dict[str, float]:
+def _replayed(engine: Engine, step: Step, hooks: Hooks, part: Classifier) -> dict[str, float]:
     """Calling a small kernel from Python takes longer than it runs. So replay each part's jobs on their own.
 
     The parts take turns, so that each finds the CPU's cache full of the others' weights, as in a real pass.
     """
     replayer: Any = engine.runner
-    program = replayer.program(step)
-    program.replay(step)
-    parts = np.array([part(job.call.op, job.call.args) for job in program.lowering.jobs])
-    tables = {name: program.table.only(parts == name) for name in dict.fromkeys(parts.tolist())}
+    program = replayer.program(step, hooks.breakpoints)
+    program.replay(engine.backend, step, hooks)
+    (whole,) = program.segments
+    parts = np.array([part(job.call.op, job.call.args) for job in whole.jobs])
+    tables = {name: whole.only(parts == name) for name in dict.fromkeys(parts.tolist())}
     seconds = dict.fromkeys(tables, math.inf)
     for _ in range(3 if step.tokens > 16 else 10):
         for name, table in tables.items():

@@ -10,6 +10,9 @@ from gguf import TokenType
 
 from llamalab._display import html_table, progress, text_table
 from llamalab._errors import LlamalabError, brief, whole_number
+from llamalab.backends.contract import Backend
+from llamalab.backends.operations import Value
+from llamalab.backends.scores import kl_divergences
 from llamalab.model.checks import check_length
 from llamalab.model.config import Config
 from llamalab.model.model import Ids, Model, engine_of
@@ -41,14 +44,14 @@ class Mean:
     mean: float = 0.0
     squares: float = 0.0  # of the deviations from the mean
 
-    def add(self, value: float) -> None:
-        self.count += 1
-        if math.isinf(value + self.mean):  # a token that an edit has masked
+    def add(self, values: np.ndarray) -> None:
+        before, self.count = self.count, self.count + len(values)
+        if math.isinf(values.sum() + self.mean):  # a token that an edit has masked
             self.mean, self.squares = math.inf, math.nan
             return
-        before = value - self.mean
-        self.mean += before / self.count
-        self.squares += before * (value - self.mean)
+        shift = float(values.mean()) - self.mean
+        self.mean += shift * len(values) / self.count
+        self.squares += float(values.var()) * len(values) + shift**2 * before * len(values) / self.count
 
     @property
     def estimate(self) -> Estimate:
@@ -121,17 +124,16 @@ def score(models: Sequence[Model], text: Any, context: int) -> list[Score]:
     """The first model is the reference. They all go through the text in step, so that no logits are kept."""
     ids, scores = _shared_ids(models, text), [Score() for _ in models]
     context = window_length([model.config for model in models], len(ids), context)
-    for model in models:
-        check_length(engine_of(model), context, model.config.context, "A window has")
+    engines = [engine_of(model) for model in models]
+    for engine in engines:
+        check_length(engine, context, engine.config.context, "A window has")
     total = len(ids) - math.ceil(len(ids) / context)
     with progress(desc="Scoring", total=total, unit="token", delay=2) as bar:
-        for token, *rows in _in_step(models, ids, context):
-            for one, row in zip(scores, rows, strict=True):
-                one.loss.add(-float(row[token]))
-            for one, row in zip(scores[1:], rows[1:], strict=True):
-                one.kl.add(kl_divergence(rows[0], row))
-                one.same_top.add(float(rows[0].argmax() == row.argmax()))
-            bar.update()
+        for window in _windows(models[0], ids, context):
+            for targets, logits in predictions(engines, window):
+                _add_scores(scores, [engine.backend for engine in engines], logits, targets)
+                bar.update(len(targets))
+                del logits  # before the next pass makes more
     return scores
 
 
@@ -142,17 +144,20 @@ def window_length(configs: Sequence[Config], tokens: int, context: int) -> int:
     return min(whole_number("context", context, 2), tokens)
 
 
-def kl_divergence(log_p: np.ndarray, log_q: np.ndarray) -> float:
-    """The nats that are lost, on average, by predicting with q when tokens come from p."""
-    p = np.exp(log_p)
-    with np.errstate(invalid="ignore"):  # a token that p masks counts for nothing
-        return max(float(np.sum(p * (log_p - log_q), where=p > 0)), 0.0)
-
-
-def _in_step(models: Sequence[Model], ids: np.ndarray, context: int) -> Iterator[tuple[Any, ...]]:
-    """Each token to be scored, with every model's prediction of it."""
-    for window in _windows(models[0], ids, context):
-        yield from zip(window[1:], *(predictions(engine_of(model), window) for model in models), strict=True)
+def _add_scores(
+    scores: list[Score], backends: list[Backend], logits: list[Value], targets: np.ndarray
+) -> None:
+    """Each list has an entry for each model, and the reference comes first."""
+    found = [backend.score(rows, targets) for backend, rows in zip(backends, logits, strict=True)]
+    for index, (score, backend) in enumerate(zip(scores, backends, strict=True)):
+        score.loss.add(-found[index].log_probs)
+        if index == 0:
+            continue
+        score.same_top.add(found[index].best == found[0].best)
+        if backend.memory == backends[0].memory:
+            score.kl.add(backend.kl_divergences(logits[0], logits[index]))
+        else:  # one model is on a GPU, and the other is not
+            score.kl.add(kl_divergences(backends[0].to_numpy(logits[0]), backend.to_numpy(logits[index])))
 
 
 def _windows(model: Model, ids: np.ndarray, context: int) -> Iterator[np.ndarray]:

@@ -1,18 +1,19 @@
 """The engine: token ids and caches in, logits out. Its arguments have been checked, and it knows no text."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from llamalab._errors import LlamalabError
 from llamalab._memory import require_memory
-from llamalab.backends.contract import LAST_ROWS, Backend, Forward, Runner, Step, Stores
+from llamalab.backends.contract import LAST_ROWS, Backend, Breakpoints, Forward, Hooks, Runner, Step, Stores
 from llamalab.backends.layout import Layout, Span
-from llamalab.backends.operations import Ops, Value
-from llamalab.backends.recording import record
+from llamalab.backends.operations import ATTENTION_STEPS, Ops, Value
+from llamalab.backends.recording import Placeholder, Recorder
 from llamalab.backends.stepping import step_through
 from llamalab.files.blocks import Array
 from llamalab.files.mapping import MappedFile, unchanged
@@ -20,9 +21,9 @@ from llamalab.files.tensor import mapped_files
 from llamalab.model.cache import Cache, require_room
 from llamalab.model.config import Config
 from llamalab.model.families import family_of
-from llamalab.model.hooks import Edit, ReplacedOps, Tracer, require_trace_memory
+from llamalab.model.hooks import LAST_VALUES, Edit, Edits, Tracer, named_edits, replacement
 from llamalab.model.inputs import Inputs
-from llamalab.model.steps import Pass, Watcher, unwatched
+from llamalab.model.steps import Pass
 from llamalab.model.weights import Weights, by_name
 
 
@@ -39,7 +40,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Engine:
-    """One variant of a model. Each twin has an engine of its own, and so its own recordings."""
+    """One variant of a model. Each twin has an engine of its own."""
 
     config: Config
     weights: Weights  # as the backend has placed them
@@ -47,29 +48,57 @@ class Engine:
     layout: Layout
     inputs: Inputs
     replacements: Mapping[str, Callable[..., Array]] = field(default_factory=dict)
-    edits: tuple[Edit, ...] = ()
+    edits: Mapping[str, tuple[Edit, ...]] = field(default_factory=dict)  # by name, in the order to make them
+    original: "Engine | None" = None  # the engine that this one adds a user's code to
 
-    def forward(self, see: Watcher = unwatched) -> Forward:
-        return partial(_forward, self.config, self.weights, see)
+    @property
+    def forward(self) -> Forward:
+        return partial(_forward, self.config, self.weights)
 
     @cached_property
     def runner(self) -> Runner | None:
-        """A user's functions cannot be recorded, so an engine that has any is stepped through."""
-        return None if self.replacements or self.edits else self.backend.runner(self.forward(), self.layout)
+        """A recording holds none of the user's functions, so twins with the same weights share a runner."""
+        return self.original.runner if self.original else self.backend.runner(self.forward, self.layout)
 
-    @property
+    @cached_property
+    def breakpoints(self) -> Breakpoints:
+        return Breakpoints(frozenset(self.replacements), frozenset(self.edits))
+
+    @cached_property
     def needs_whole_prompts(self) -> bool:
         """Whether an edit must be shown each prompt whole, and then each new token alone."""
-        return bool(self.edits)
+        return any(not edit.takes_positions for edits in self.edits.values() for edit in edits)
 
     @cached_property
     def files(self) -> set[MappedFile]:
         return mapped_files(by_name(self.weights).values())
 
-    @property
-    def ops(self) -> Ops:
-        replacements = self.replacements
-        return ReplacedOps(self.backend, self.config, replacements) if replacements else self.backend.ops
+    # Twins
+
+    def with_edits(self, edits: Edits) -> "Engine":
+        combined = dict(self.edits)
+        for name, edit in named_edits(edits, self.named_values()):
+            combined[name] = (*combined.get(name, ()), edit)
+        return replace(self, edits=combined, original=self.original or self) if edits else self
+
+    def with_ops(self, functions: Mapping[str, Callable[..., Array]]) -> "Engine":
+        added = {op: replacement(self.backend, self.config, op, each) for op, each in functions.items()}
+        twin = replace(self, replacements={**self.replacements, **added}, original=self.original or self)
+        if "attention" in twin.replacements:
+            names = twin.named_values()
+            unreached = [name for name in twin.edits if name not in names]
+            unreached += [op for op in twin.replacements if op in ATTENTION_STEPS]
+            if unreached:
+                raise LlamalabError(
+                    f"Your attention takes the place of {unreached[0]}, so your function for that would "
+                    "never be called. Do its work inside your attention."
+                )
+        return twin
+
+    def with_weights(self, weights: Weights) -> "Engine":
+        return replace(self, weights=weights, original=None)
+
+    # Passes
 
     def new_cache(self, context: int | None = None) -> Cache:
         context = context or self.config.context
@@ -119,12 +148,12 @@ class Engine:
     def passes(self, pieces: Sequence[Piece]) -> Iterator[tuple[list[Piece], int]]:
         """Chunked prefill: pack the pieces into passes of a bounded size, so that memory is bounded too.
 
-        With each pass comes the number of pieces that end in it. Edits are to see a piece whole.
+        With each pass comes the number of pieces that end in it.
         """
         group: list[Piece] = []
         room = self.backend.chunk
         for piece in pieces:
-            while len(piece.ids) > room and not self.edits:
+            while len(piece.ids) > room and not self.needs_whole_prompts:
                 yield [*group, piece.part(slice(room))], len(group)
                 piece, group, room = piece.part(slice(room, None)), [], self.backend.chunk
             group.append(piece)
@@ -133,6 +162,14 @@ class Engine:
                 group, room = [], self.backend.chunk
         if group:
             yield group, len(group)
+
+    def trace(self, piece: Piece, names: Collection[str]) -> dict[str, Array]:
+        """One pass over the piece, however long, and the values that have these names."""
+        kept: dict[str, Any] = dict.fromkeys(names)
+        needs_logits = any(name in kept or name in self.edits for name in LAST_VALUES)
+        with piece.cache._all_or_nothing():
+            self.run([piece], last_only=not needs_logits, kept=kept)
+        return kept
 
     def run(self, pieces: Sequence[Piece], last_only: bool, kept: dict | None = None) -> Value:
         """One pass. Its values under the names in `kept` are put there."""
@@ -148,43 +185,60 @@ class Engine:
         if last_only and len(inputs["ids"]) > len(pieces):
             inputs[LAST_ROWS] = np.cumsum([len(some) for some in ids], dtype=np.int64) - 1
         step = Step(inputs, tuple(cache._reserve(len(some)) for cache, some in zip(caches, ids, strict=True)))
+        if kept is not None or step.tokens > self.backend.chunk:
+            self._require_memory(step, kept or ())
         with unchanged(self.files):
-            logits = (
-                self.runner(step) if self.runner and kept is None else self._step_through(step, kept or {})
-            )
+            logits = self._compute(step, self.hooks(step, positions, kept))
         for piece, span in zip(pieces, step.spans, strict=True):
             piece.cache._commit(span, piece.ids, piece.positions, self)
         return logits
 
-    def _step_through(self, step: Step, kept: dict) -> Value:
-        longest = max(step.spans, key=lambda span: span.tokens)
-        if self.edits and longest.tokens > self.backend.chunk:
-            require_trace_memory(self.value_shapes(longest.tokens, longest.start), kept)
-        see = Tracer(self.backend, self.config, step, self.edits, kept) if self.edits or kept else unwatched
-        return step_through(self.backend, self.ops, self.forward(see), self.layout, step)
+    def _compute(self, step: Step, hooks: Hooks) -> Value:
+        if self.runner:
+            return self.runner(step, hooks)
+        return step_through(self.backend, self.forward, self.layout, step, hooks)
 
-    def value_shapes(self, tokens: int = 1, start: int = 0) -> dict[str, tuple[int, ...]]:
-        """The name and the shape of each value in a trace."""
-        shapes = {}
+    def hooks(self, step: Step, positions: Sequence[np.ndarray], kept: dict | None = None) -> Hooks:
+        """The user's code for this step. `positions` are those of each sequence's tokens."""
+        breakpoints = self.breakpoints
+        if kept is not None:
+            breakpoints = breakpoints._replace(kept=frozenset(kept), exact=True)
+        elif not self.edits:
+            return Hooks(breakpoints, self.replacements)
+        see = Tracer(self.backend, self.config, step, positions, self.edits, kept or {})
+        return Hooks(breakpoints, self.replacements, see)
 
-        def note(name: str, value: Value) -> Value:
-            shapes[name] = value.shape
-            return value
+    def named_values(self, step: Step | None = None) -> dict[str, Placeholder]:
+        """The name and the shape of each value in a trace. By default they are those of a first token."""
+        if step is None:
+            zero = np.zeros(1, np.int64)
+            step = Step(self.inputs(zero, zero), (Span(None, 0, 0, 1),))
+        recorder = Recorder(self.breakpoints)
+        recorder.run(self.forward, self.layout, step)
+        return recorder.named
 
-        zeros = np.zeros(tokens, np.int64)
-        record(
-            self.forward(note), self.layout, Step(self.inputs(zeros, zeros), (Span(None, 0, start, tokens),))
+    def _require_memory(self, step: Step, kept: Collection[str]) -> None:
+        """For a pass that takes all its tokens at once, because it is traced or edited."""
+        values = self.named_values(step)
+        is_attention_fused = (
+            self.runner is not None
+            and not any(values[name].ragged for name in (*kept, *self.edits))
+            and not any(op in self.replacements for op in ATTENTION_STEPS)
         )
-        return shapes
-
-    def with_edits(self, edits: tuple[Edit, ...]) -> "Engine":
-        return replace(self, edits=self.edits + edits) if edits else self
+        largest = max(value.nbytes for value in values.values() if not (value.ragged and is_attention_fused))
+        nbytes = sum(values[name].nbytes for name in kept) + 4 * largest
+        if kept:
+            require_memory(nbytes, "This trace", "Give it fewer tokens at a time, or keep= fewer arrays.")
+        else:
+            advice = "Give your edits a `positions` argument, so that they can take it in pieces."
+            require_memory(nbytes, f"Reading {step.tokens:,} tokens in one pass", advice)
 
 
 def _forward(
-    config: Config, weights: Weights, see: Watcher, ops: Ops, inputs: dict[str, Value], cache: Stores
+    config: Config, weights: Weights, ops: Ops, inputs: dict[str, Value], cache: Stores, hooks: Hooks
 ) -> Value:
-    return family_of(config).forward(Pass(config, weights, ops, inputs, cache, see))
+    has_own_attention = "attention" in hooks.breakpoints.replaced
+    return family_of(config).forward(Pass(config, weights, ops, inputs, cache, hooks.see, has_own_attention))
 
 
 def _catch_up(cache: Cache) -> None:

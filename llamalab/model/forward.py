@@ -54,8 +54,11 @@ def attention(run: Pass, index: int, q: Value, k: Value, v: Value, rope_rows: Ro
         q = see(at + "q_grown", ops.multiply(q, run.inputs["query_growth"]))
     past_keys, past_values = run.cache[index]
     keys, values = ops.append(past_keys, k), ops.append(past_values, v)  # (seen, kv_heads, head_size)
-    scores = ops.attention_scores(q, keys, config.attention_scale)  # (heads, tokens, seen)
-    scores = see(at + "attn_scores", ops.window(scores, window) if window else scores)
-    shares = see(at + "attn_weights", ops.softmax(scores))
-    mixed = see(at + "attn_heads", ops.attention_mix(shares, values))  # (tokens, heads, head_size)
-    return mixed.reshape(-1, config.heads * config.head_size)
+    if run.has_own_attention:  # a user's function, in place of the steps below
+        mixed = ops.attention(q, keys, values, config.attention_scale, window)
+    else:
+        scores = ops.attention_scores(q, keys, config.attention_scale)  # (heads, tokens, seen)
+        scores = see(at + "attn_scores", ops.window(scores, window) if window else scores)
+        shares = see(at + "attn_weights", ops.softmax(scores))
+        mixed = ops.attention_mix(shares, values)  # (tokens, heads, head_size)
+    return see(at + "attn_heads", mixed).reshape(-1, config.heads * config.head_size)

@@ -1,147 +1,136 @@
-"""The two ways into a running forward pass: watch or edit its values, and replace its operations."""
+"""A user's code inside a forward pass: edits of its values, and replacements for its operations.
 
-import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
-from typing import Any
+The user's functions get their own copies of NumPy arrays on every backend, and what they return is checked.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from llamalab._display import html_table, size_text
 from llamalab._errors import LlamalabError, brief
-from llamalab._memory import require_memory
 from llamalab.backends.contract import Backend, Step
 from llamalab.backends.layout import Stored
-from llamalab.backends.operations import OPERATIONS, Value
+from llamalab.backends.operations import CALLABLE, REPLACEABLE, Value
 from llamalab.backends.stepping import Ragged
 from llamalab.files.blocks import Array
 from llamalab.model.config import Config
+from llamalab.model.tracing import matching_names
 
-Edits = Mapping[str, Callable[[Array], Array]]  # by glob pattern
-Edit = tuple[str, Callable[[Array], Array]]  # by name
-
-
-class Trace(Mapping[str, Array]):
-    """NumPy arrays by name, in the order in which they were computed."""
-
-    def __init__(self, arrays: dict[str, Array]) -> None:
-        self._arrays = arrays
-
-    def __getitem__(self, name: str) -> Array:
-        return self._arrays[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
-
-    def __repr__(self) -> str:
-        return f"<Trace {len(self)} arrays, {size_text(sum(array.nbytes for array in self.values()))}>"
-
-    def _repr_html_(self) -> str:
-        return html_table(repr(self)[1:-1], [(name, a.shape) for name, a in self.items()], ("name", "shape"))
+Edits = Mapping[str, Callable[..., Array]]  # by glob pattern
+LAST_VALUES = "output_norm", "logits"  # the values that come after `Pass.wanted_rows`
 
 
-def kept_names(keep: Any, names: Collection[str]) -> list[str]:
-    patterns: Any = ["*"] if keep is None else [keep] if isinstance(keep, str) else keep
-    patterns = list(patterns) if isinstance(patterns, Iterable) else [patterns]
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise LlamalabError(f'keep must be patterns of names, like ["blk.*.out"], not {brief(keep)}.')
-    wanted = {name for pattern in patterns for name in _matches(pattern, names)}
-    return [name for name in names if name in wanted]
+class Edit(NamedTuple):
+    function: Callable[..., Array]
+    takes_positions: bool  # which says that it can work on any piece of a text
 
 
-def named_edits(edits: Any, names: Collection[str]) -> tuple[Edit, ...]:
+def named_edits(edits: Any, names: Collection[str]) -> list[tuple[str, Edit]]:
+    """Each edit, once for every name that its pattern matches."""
     if not isinstance(edits, Mapping) or not all(
-        isinstance(p, str) and callable(f) for p, f in edits.items()
+        isinstance(pattern, str) and callable(function) for pattern, function in edits.items()
     ):
         raise LlamalabError(f"edits must be a dict from patterns to functions, not {brief(edits)}.")
-    return tuple((name, edit) for pattern, edit in edits.items() for name in _matches(pattern, names))
+    named = []
+    for pattern, function in edits.items():
+        edit = Edit(function, _takes_positions(function))
+        named += [(name, edit) for name in matching_names(pattern, names)]
+    return named
 
 
-def _matches(pattern: str, names: Collection[str]) -> list[str]:
-    if found := [name for name in names if fnmatchcase(name, pattern)]:
-        return found
-    examples = {
-        name.split(".", 2)[2] if name.startswith("blk.") else name: name for name in reversed([*names])
-    }
-    like = ", ".join(name for name in names if name in examples.values())
-    raise LlamalabError(f"Nothing in the trace is named {brief(pattern)}. The names are like: {like}.")
+def _takes_positions(function: Callable[..., Array]) -> bool:
+    try:
+        _, *parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # some built-in functions have no signature
+        return False
+    # In `lambda x, positions=mine: ...` the function has positions of its own, and does not ask for ours.
+    return any(p.name == "positions" and (p.default is p.empty or p.default is None) for p in parameters)
 
 
-def require_trace_memory(shapes: dict[str, tuple[int, ...]], kept: Iterable[str]) -> None:
-    """A pass that is traced or edited takes all its tokens at once."""
-    sizes = {name: 4 * math.prod(shape) for name, shape in shapes.items()}
-    nbytes = sum(sizes[name] for name in kept) + 4 * max(sizes.values())
-    require_memory(nbytes, "This trace", "Give it fewer tokens at a time, or name fewer arrays with keep=.")
+def check_replacements(replacements: Mapping[str, Any]) -> None:
+    for name, function in replacements.items():
+        if name not in REPLACEABLE:
+            raise LlamalabError(f"There is no operation {name!r}. There are: {', '.join(REPLACEABLE)}.")
+        if not callable(function):
+            raise LlamalabError(f"{name} must be a function, not {brief(function)}.")
 
 
 class Tracer:
-    """The `see` of a pass that is stepped through. An edit is given one sequence's value at a time."""
+    """The `see` of one step. It gives an edit one sequence's value at a time, and fills in `kept`."""
 
     def __init__(
-        self, backend: Backend, config: Config, step: Step, edits: tuple[Edit, ...], kept: dict[str, Any]
+        self,
+        backend: Backend,
+        config: Config,
+        step: Step,
+        positions: Sequence[np.ndarray],
+        edits: Mapping[str, Sequence[Edit]],
+        kept: dict[str, Any],
     ) -> None:
-        self.backend, self.config, self.step, self.edits, self.kept = backend, config, step, edits, kept
+        self.backend, self.config, self.step = backend, config, step
+        self.positions = positions  # of each sequence's tokens
+        self.edits, self.kept = edits, kept
 
     def __call__(self, name: str, value: Value) -> Value:
-        for edited, edit in self.edits:
-            if edited == name:
-                value = self.edit(name, edit, value)
+        if name in self.edits:
+            value = self.edit(name, value)
         if name in self.kept:
             self.kept[name] = _own_copy(self.backend, value)
         return value
 
-    def edit(self, name: str, edit: Callable[[Array], Array], value: Value, alone: bool = False) -> Value:
-        def one(part: np.ndarray) -> np.ndarray:
-            return _checked(edit(part), part.shape, part.dtype, self.config, f"The edit of {name}")
-
+    def edit(self, name: str, value: Value) -> Value:
         if isinstance(value, Ragged):
-            return Ragged(self.edit(name, edit, part, alone=True) for part in value)
+            return Ragged(self.edit_sequence(name, *each) for each in zip(value, self.positions, strict=True))
+        # The last values of a pass may have a row for each sequence's last token only.
+        has_last_rows = name in LAST_VALUES and value.shape[0] < self.step.tokens
+        positions = [each[-1:] for each in self.positions] if has_last_rows else self.positions
+        if len(positions) == 1:
+            return self.edit_sequence(name, value, positions[0])
+        ends = np.cumsum([len(each) for each in positions])
+        parts = np.split(self.backend.to_numpy(value), ends[:-1])
+        return np.concatenate(
+            [self.edit_sequence(name, *each) for each in zip(parts, positions, strict=True)]
+        )
+
+    def edit_sequence(self, name: str, value: Value, positions: np.ndarray) -> Value:
         array = _own_copy(self.backend, value)
+        for function, takes_positions in self.edits[name]:
+            shape, dtype = array.shape, array.dtype
+            result = function(array, positions=positions.copy()) if takes_positions else function(array)
+            array = _checked(result, shape, dtype, self.config, f"The edit of {name}")
         if isinstance(value, Stored):
-            self.backend.write(value, one(array))
+            self.backend.write(value, array)
             return value
-        if alone or len(self.step.spans) == 1:
-            return self.backend.from_numpy(one(array))
-        # There is a row for each token, or only for each sequence's last.
-        parts = [array[rows] for rows in self.step.rows] if len(array) == self.step.tokens else array[:, None]
-        return self.backend.from_numpy(np.concatenate([one(part) for part in parts]))
+        return array
 
 
-class ReplacedOps:
-    """A backend's operations, some of them swapped for functions on NumPy arrays."""
+def replacement(backend: Backend, config: Config, op: str, function: Callable[..., Array]) -> Callable:
+    """A user's function on NumPy arrays, made to stand in for one of the backend's operations."""
+    operation, who = CALLABLE[op], f"Your {op}"
+    dtype = np.dtype(operation.dtype)
 
-    def __init__(
-        self, backend: Backend, config: Config, replacements: Mapping[str, Callable[..., Array]]
-    ) -> None:
-        self.backend, self.config, self.replacements = backend, config, replacements
+    def call(*args: Value) -> Array:
+        copies = [_own_copy(backend, arg) for arg in args]
+        result = _checked(function(*copies), operation.shape(*args), dtype, config, who)
+        if operation.writes:
+            at = operation.parameters.index(operation.writes)
+            backend.write(args[at], copies[at])
+        return result
 
-    def __getattr__(self, op: str) -> Callable[..., Value]:
-        if op not in self.replacements:
-            return getattr(self.backend.ops, op)
-
-        def call(*args: Value) -> Value:
-            operation, copies = OPERATIONS[op], [_own_copy(self.backend, arg) for arg in args]
-            shape, dtype = operation.shape(*args), np.dtype(operation.dtype)
-            result = _checked(self.replacements[op](*copies), shape, dtype, self.config, f"Your {op}")
-            if operation.writes:
-                at = operation.parameters.index(operation.writes)
-                self.backend.write(args[at], copies[at])
-            return self.backend.from_numpy(result)
-
-        return call
+    return call
 
 
 def _own_copy(backend: Backend, value: Value) -> Any:
     """A function that works in place must not reach the weights, the cache or the residual stream."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
     if isinstance(value, str | float | int):
         return value
     if isinstance(value, Stored):
         return backend.read(value)
-    array = backend.to_numpy(value)
-    return array.copy() if array is value else array
+    return backend.to_numpy(value)
 
 
 def _checked(result: Any, shape: tuple[int, ...], dtype: np.dtype, config: Config, who: str) -> np.ndarray:

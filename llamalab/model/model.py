@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cache as once
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,7 +11,6 @@ import numpy as np
 
 from llamalab._display import html_table, size_text
 from llamalab._errors import LlamalabError, brief, warn, whole_number
-from llamalab.backends.operations import REPLACEABLE
 from llamalab.files.blocks import Array
 from llamalab.files.metadata import Metadata
 from llamalab.files.reader import GGUFFile
@@ -33,9 +31,10 @@ from llamalab.model.checks import (
     unpadded_vocabulary,
 )
 from llamalab.model.engine import Engine
-from llamalab.model.hooks import Edits, Trace, kept_names, named_edits, require_trace_memory
+from llamalab.model.hooks import Edits, check_replacements
 from llamalab.model.placement import Placement, find_placement
 from llamalab.model.reading import read_arrays
+from llamalab.model.tracing import Trace, kept_names
 from llamalab.model.weights import READ_ONLY, Weights, by_name
 from llamalab.text.chat import Messages
 from llamalab.text.tokenizer import Tokenizer
@@ -137,28 +136,23 @@ class Model:
         functions from array to array; the forward pass goes on with what they return.
         """
         piece = checked_piece(self._engine, ids, cache, positions)
-        shapes = self._engine.value_shapes(len(piece.ids), len(piece.cache))
-        kept: dict[str, Any] = dict.fromkeys(kept_names(keep, shapes))
-        engine = self._engine.with_edits(named_edits({} if edits is None else edits, shapes))
-        require_trace_memory(shapes, kept)
-        with piece.cache._all_or_nothing():
-            engine.run([piece], last_only=False, kept=kept)
-        return Trace(kept)
+        engine = self._engine if edits is None else self._engine.with_edits(edits)
+        return Trace(engine.trace(piece, kept_names(keep, engine.named_values())))
 
     # Twins: each shares all that it does not change, and can use the same caches.
 
     def with_ops(self, **replacements: Callable[..., Array]) -> "Model":
         """A twin that calls your functions, on NumPy arrays, for these operations."""
-        for name, function in replacements.items():
-            if name not in REPLACEABLE:
-                raise LlamalabError(f"There is no operation {name!r}. There are: {', '.join(REPLACEABLE)}.")
-            if not callable(function):
-                raise LlamalabError(f"{name} must be a function, not {brief(function)}.")
-        return self._twin(replace(self._engine, replacements={**self._engine.replacements, **replacements}))
+        check_replacements(replacements)
+        return self._twin(self._engine.with_ops(replacements))
 
     def with_edits(self, edits: Edits) -> "Model":
-        """A twin that makes `trace`'s edits in every pass, those of generation included."""
-        return self._twin(self._engine.with_edits(named_edits(edits, self._engine.value_shapes())))
+        """A twin that makes `trace`'s edits in every pass, those of generation included.
+
+        An edit is shown a prompt whole, and then each new token. One that takes a `positions` argument is
+        shown any piece of a text, with the positions of its tokens. That keeps prefix reuse and drafts.
+        """
+        return self._twin(self._engine.with_edits(edits))
 
     def with_weights(self, arrays: Mapping[str, np.ndarray]) -> "Model":
         """A twin that has copies of these arrays in place of the weights with their GGUF names."""
@@ -167,7 +161,7 @@ class Model:
         placed = {
             name: placed[name] if w is old.get(name) else engine.backend.place(w) for name, w in new.items()
         }
-        return self._twin(replace(engine, weights=Weights(placed)), Weights(new))
+        return self._twin(engine.with_weights(Weights(placed)), Weights(new))
 
     def save(
         self,
@@ -310,7 +304,7 @@ class Model:
             "context": f"{self.config.context:,} tokens",
             "backend": self.backend,
             "your operations": ", ".join(self._engine.replacements),
-            "your edits": ", ".join(dict(self._engine.edits)),
+            "your edits": ", ".join(self._engine.edits),
         }
         return html_table(self.config.name, [row for row in rows.items() if row[1]])
 

@@ -36,7 +36,7 @@ def save(
     file: GGUFFile, engine: Engine, weights: Mapping[str, Value], path: Any, dtype: Any, metadata: Any
 ) -> Path:
     target, dtype, changes = checked_target(path), checked_dtype(dtype), checked_changes(metadata)
-    if functions := [*dict(engine.edits), *engine.replacements]:
+    if functions := [*engine.edits, *engine.replacements]:
         raise LlamalabError(
             f"This twin runs your functions ({', '.join(functions[:5])}), and a file holds only weights. "
             "Make the change with with_weights, or save the model that the twin came from."

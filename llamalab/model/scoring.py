@@ -1,11 +1,12 @@
 """How likely a model finds each token of a text, given the tokens before it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from llamalab._errors import LlamalabError, brief
+from llamalab.backends.operations import Value
 from llamalab.files.blocks import Array
 from llamalab.model.checks import checked_piece
 from llamalab.model.engine import Engine
@@ -13,26 +14,39 @@ from llamalab.text.prompts import continuing_ids, is_chat, prompt_ids
 from llamalab.text.tokenizer import Tokenizer, checked_ids
 
 
-def log_softmax(logits: Array) -> np.ndarray:
-    """In float64: the KL divergence between two close models is below float32's rounding."""
-    if not np.isfinite(best := logits.max()):
-        raise LlamalabError("The logits hold NaN or infinity. Is a weight or an operation broken?")
-    shifted = logits.astype(np.float64) - best
-    return shifted - np.log(np.exp(shifted).sum())
-
-
-def predictions(engine: Engine, ids: np.ndarray, first: int = 1) -> Iterator[np.ndarray]:
-    """For each of `ids[first:]`, the log-probability that every token had of standing there: (vocabulary,).
+class Predictions:
+    """A model's logits for a text, handed out some rows at a time. They stay in the backend's memory.
 
     Only one pass's logits are held at a time. Those of 4,096 tokens could take 4 GB.
     """
-    done = 0
-    for group, _ in engine.passes([checked_piece(engine, ids, None)]):
-        # A copy, since the backend may run another text before these rows are used up.
-        logits = np.array(engine.backend.to_numpy(engine.run(group, last_only=False)))
-        yield from map(log_softmax, logits[max(first - 1 - done, 0) : len(ids) - 1 - done])
-        done += len(logits)
-        del logits
+
+    def __init__(self, engine: Engine, ids: np.ndarray, is_alone: bool) -> None:
+        self.engine, self.is_alone = engine, is_alone
+        self.passes = engine.passes([checked_piece(engine, ids, None)])
+        self.waiting: Value = ()  # the rows that have been computed, and not yet taken
+
+    def ready(self) -> int:
+        """How many rows can be taken now. If there are none, this runs the next pass."""
+        if not len(self.waiting):
+            self.waiting = ()  # an empty view would keep the last pass's memory
+            group, _ = next(self.passes)
+            logits = self.engine.run(group, last_only=False)
+            # Another model's pass may come before these rows are used, and could overwrite them.
+            self.waiting = logits if self.is_alone else self.engine.backend.keep(logits)
+        return len(self.waiting)
+
+    def take(self, rows: int) -> Value:
+        taken, self.waiting = self.waiting[:rows], self.waiting[rows:]
+        return taken
+
+
+def predictions(engines: Sequence[Engine], ids: np.ndarray) -> Iterator[tuple[np.ndarray, list[Value]]]:
+    """Go through `ids[1:]` in runs. With each run come every engine's logits for its tokens."""
+    sources, done = [Predictions(engine, ids, len(engines) == 1) for engine in engines], 1
+    while done < len(ids):
+        rows = min(len(ids) - done, *(source.ready() for source in sources))
+        yield ids[done : done + rows], [source.take(rows) for source in sources]
+        done += rows
 
 
 def log_probs(tokenizer: Callable[[], Tokenizer], engine: Engine, text_or_ids: Any, prefix: Any) -> Array:
@@ -56,5 +70,7 @@ def log_probs(tokenizer: Callable[[], Tokenizer], engine: Engine, text_or_ids: A
         if isinstance(text_or_ids, str):
             text_or_ids = continuing_ids(tokenizer(), text_or_ids, None if is_chat(prefix) else before[-1])
         ids = np.concatenate([before, as_ids(text_or_ids)])
-    rows = predictions(engine, ids, first)
-    return np.array([row[token] for row, token in zip(rows, ids[first:], strict=True)], np.float32)
+    runs = [
+        engine.backend.score(logits, targets).log_probs for targets, (logits,) in predictions([engine], ids)
+    ]
+    return np.concatenate([np.empty(0), *runs])[first - 1 :].astype(np.float32)

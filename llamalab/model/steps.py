@@ -1,19 +1,13 @@
 """What a forward pass is given, and the small steps that every family takes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from llamalab.backends.contract import LAST_ROWS, Stores
+from llamalab.backends.contract import LAST_ROWS, Stores, Watcher, unwatched
 from llamalab.backends.operations import Ops, Value
 from llamalab.model.config import Config
 from llamalab.model.weights import Linear, Weights
 
-Watcher = Callable[[str, Value], Value]
 RopeRows = dict[str, tuple[Value, Value]]  # cos and sin, each (tokens, pairs), by the name of their RoPE
-
-
-def unwatched(name: str, value: Value) -> Value:
-    return value
 
 
 @dataclass(frozen=True)
@@ -26,6 +20,7 @@ class Pass:
     inputs: dict[str, Value]  # from inputs.py: "ids", and what this model makes of their positions
     cache: Stores
     see: Watcher = unwatched  # is shown each value by name, and may hand back another: that is all of `trace`
+    has_own_attention: bool = False  # whether `ops.attention` is there, from `with_ops(attention=...)`
 
     def linear(self, x: Value, layer: Linear) -> Value:
         y = self.ops.matmul(x, layer.weight)

@@ -7,7 +7,7 @@ import random
 
 import numpy as np
 
-from llamalab.backends.contract import LAST_ROWS, Step
+from llamalab.backends.contract import LAST_ROWS, NO_HOOKS, Step
 from llamalab.backends.layout import Layout, Span, Stored, keys_and_values, recurrent_state
 from llamalab.backends.stepping import step_through
 from llamalab.files.tensor import Tensor
@@ -24,7 +24,7 @@ class Graph:
     def __init__(self, backend, seed, rope=None, oddness=0.15):
         self.backend, self.seed, self.rope, self.oddness, self.weights = backend, seed, rope, oddness, {}
 
-    def __call__(self, ops, inputs, cache):
+    def __call__(self, ops, inputs, cache, hooks):
         self.ops, self.inputs, self.random, self.count = ops, inputs, random.Random(self.seed), 0
         self.spare = []  # values that are read a second time, at the end
         x = ops.embed(self.weight(11, DIM), inputs["ids"])
@@ -145,7 +145,7 @@ def results(backend, forward, lengths, replayed):
         if number % 2:
             inputs[LAST_ROWS] = np.cumsum([n for n in counts if n]) - 1
         step = Step(inputs, tuple(span for span in spans if span.tokens))
-        logits = runner(step) if runner else step_through(backend, backend.ops, forward, LAYOUT, step)
+        logits = runner(step, NO_HOOKS) if runner else step_through(backend, forward, LAYOUT, step)
         yield backend.to_numpy(logits).copy()
 
 

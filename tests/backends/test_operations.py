@@ -12,7 +12,7 @@ from llamalab.backends import create, reference
 from llamalab.backends.contract import Step
 from llamalab.backends.layout import Span
 from llamalab.backends.operations import OPERATIONS
-from llamalab.backends.recording import Recorder, fuse_attention, record
+from llamalab.backends.recording import CALLBACK, Recorder, fuse_attention, record
 from tests.backends.examples import EXAMPLES, NUMPY, check_operation, normal, outcome
 from tests.backends.graphs import LAYOUT, Graph, check_graph
 from tests.support import refused
@@ -63,5 +63,6 @@ def test_the_random_graphs_reach_every_operation_fused_and_not():
     inputs = {"ids": np.zeros(2, int), "last_rows": np.zeros(1, int)}
     step = Step(inputs | dict.fromkeys(("rope.cos", "rope.sin"), normal(2, 2)), (Span(None, 9, 0, 2),))
     recordings = [fuse_attention(record(Graph(NUMPY, seed), LAYOUT, step)) for seed in SEEDS]
-    assert {call.op for one in recordings for call in one.calls} == {"attention", *OPERATIONS} - {"decay"}
-    assert 0.25 < np.mean([one.is_general for one in recordings]) < 0.75
+    reached = {call.args[0] if call.op == CALLBACK else call.op for one in recordings for call in one.calls}
+    assert reached == {"attention", *OPERATIONS} - {"decay"}
+    assert 0.25 < np.mean([any(call.op == CALLBACK for call in one.calls) for one in recordings]) < 0.75

@@ -56,13 +56,11 @@ from llamalab.model.engine import Engine
 model, cache = (model := llamalab.load(sys.argv[1], backend=sys.argv[2])), model.new_cache()
 file = llamalab.open_gguf(sys.argv[1])
 model.logits([1] * 99)
-run = Engine._step_through if sys.argv[2] == "numpy" else type(model._engine.runner).__call__
+run = Engine._compute
 def emptied_first(*args):
     os.truncate(sys.argv[1], 0)
     return run(*args)
-Engine._step_through = emptied_first
-if sys.argv[2] == "numba":
-    type(model._engine.runner).__call__ = emptied_first
+Engine._compute = emptied_first
 with refused("changed on disk"):
     model.logits([1] * 99, cache=cache)
 assert len(cache) == 0 and file.tensors["output.weight"].data.sum() == 0

@@ -8,19 +8,30 @@ from functools import partial
 import numpy as np
 
 from llamalab._memory import free_and_total
-from llamalab.backends.contract import Backend, Forward, Runner, Step
+from llamalab.backends.contract import NO_HOOKS, Backend, Breakpoints, Forward, Hooks, Runner, Step
 from llamalab.backends.cpu.caches import PLACE, fill_places
 from llamalab.backends.cpu.hardware import TARGET
 from llamalab.backends.cpu.lowering import Lowering
-from llamalab.backends.cpu.replay import Table, aligned
+from llamalab.backends.cpu.replay import Table, aligned, scratch_for
 from llamalab.backends.layout import Layout, Stored
 from llamalab.backends.operations import OPERATIONS, Shape, Value
-from llamalab.backends.recording import Call, Input, Recording, fuse_attention, plan_memory, record
+from llamalab.backends.programs import Programs
+from llamalab.backends.recording import (
+    Call,
+    Input,
+    Placeholder,
+    Recording,
+    fuse_attention,
+    plan_memory,
+    record,
+    segments,
+)
+from llamalab.backends.stepping import Callbacks
 from llamalab.backends.threads import cpu_threads
 from llamalab.files.blocks import Array
 from llamalab.files.tensor import Tensor
 
-PROGRAMS_KEPT, BYTES_KEPT = 40, 100_000_000  # the newest three are kept whatever their size
+BYTES_KEPT = 100_000_000  # of programs
 
 
 def _array_in(memory: np.ndarray, shape: Shape, dtype: type | np.dtype) -> np.ndarray:
@@ -28,64 +39,68 @@ def _array_in(memory: np.ndarray, shape: Shape, dtype: type | np.dtype) -> np.nd
 
 
 class Program:
-    """A recording as a table of jobs, with the memory that they work in."""
+    """A recording as tables of jobs with callbacks between them, and the memory that they work in."""
 
-    def __init__(self, recording: Recording, step: Step, context: int, threads: int) -> None:
-        result, self.recording = recording.result, recording  # which holds on to the weights
-        offsets, nbytes = plan_memory(recording.calls, result, alignment=64)
+    def __init__(self, recording: Recording, step: Step, context: int, threads: int, exact: bool) -> None:
+        self.recording = recording  # which holds on to the weights
+        offsets, nbytes = plan_memory(recording.calls, recording.result, alignment=64)
         self.memory = aligned(nbytes // 4)
         self.inputs = {name: np.zeros(array.shape, array.dtype) for name, array in step.inputs.items()}
         self.places = np.zeros((step.tokens, PLACE), np.int64)
-        homes = {source: self.memory[offset // 4 :] for source, offset in offsets.items()}
-        homes |= {Input(name): array.reshape(-1) for name, array in self.inputs.items()}
-        self.result = _array_in(homes[result.source], result.shape, result.dtype)
-        addresses = {source: home.ctypes.data for source, home in homes.items()}
-        self.lowering = Lowering(threads, addresses, self.places, context, may_round=True)
-        for call in recording.calls:
-            self.lowering.lower(call)
-        self.table = Table(self.lowering.jobs, threads)
-        self.nbytes = sum(a.nbytes for a in (self.memory, self.table.rows, *self.lowering.buffers.values()))
+        self.homes = {source: self.memory[offset // 4 :] for source, offset in offsets.items()}
+        self.homes |= {Input(name): array.reshape(-1) for name, array in self.inputs.items()}
+        self.arrays: dict[Placeholder, np.ndarray] = {}
 
-    def replay(self, step: Step) -> Array:
+        addresses = {source: home.ctypes.data for source, home in self.homes.items()}
+        self.lowering = Lowering(threads, addresses, self.places, context, may_round=not exact)
+        parts = [
+            part if isinstance(part, Call) else self.lowering.jobs_for(part)
+            for part in segments(recording.calls)
+        ]
+        scratch = scratch_for(self.lowering.jobs, threads)
+        self.segments = [part if isinstance(part, Call) else Table(part, scratch) for part in parts]
+        tables = [segment.rows for segment in self.segments if isinstance(segment, Table)]
+        self.nbytes = sum(array.nbytes for array in (self.memory, *tables, *self.lowering.buffers.values()))
+
+    def locate(self, value: Placeholder) -> np.ndarray:
+        if (array := self.arrays.get(value)) is None:
+            array = self.arrays[value] = _array_in(self.homes[value.source], value.shape, value.dtype)
+        return array
+
+    def replay(self, backend: Backend, step: Step, hooks: Hooks) -> Array:
         for name, array in self.inputs.items():
             array[...] = step.inputs[name]
         fill_places(self.places, step.spans)
-        self.table.run()
-        return self.result.copy()
+        callbacks = Callbacks(backend, self.recording, step, hooks, self.locate)
+        for segment in self.segments:
+            if isinstance(segment, Table):
+                segment.run()
+            elif (result := callbacks.run(segment)) is not None:
+                self.locate(segment.out)[...] = result
+        return self.locate(self.recording.result).copy()
 
 
 class Replayer:
-    """Runs one forward pass, by a program for each size of step."""
+    """Runs one forward pass, with a program for each size of step and each set of breakpoints."""
 
-    def __init__(self, forward: Forward, layout: Layout, threads: int) -> None:
-        self.forward, self.layout, self.threads = forward, layout, threads
-        self.programs: dict[tuple[Shape, ...], Program] = {}
+    def __init__(self, backend: "NumbaBackend", forward: Forward, layout: Layout) -> None:
+        self.backend, self.forward, self.layout = backend, forward, layout
+        self.programs = Programs[Program](BYTES_KEPT)
 
-    def program(self, step: Step) -> Program:
-        recording = fuse_attention(record(self.forward, self.layout, step))
-        return Program(recording, step, self.layout.context, self.threads)
+    def program(self, step: Step, breakpoints: Breakpoints) -> Program:
+        recording = fuse_attention(record(self.forward, self.layout, step, breakpoints))
+        return Program(recording, step, self.layout.context, self.backend.threads, breakpoints.exact)
 
-    def __call__(self, step: Step) -> Array:
-        # A program is taken out while it runs, so a second Python thread records its own and needs no lock.
-        key = tuple(array.shape for array in step.inputs.values())
-        program = self.programs.pop(key, None) or self.program(step)
-        if not program.recording.is_general:
-            return np.concatenate([self.program(one).replay(one) for one in step.one_by_one()])
-        logits = program.replay(step)
-        self.programs[key] = program
-        if len(self.programs) > 3:
-            self.forget_the_oldest()
-        return logits
-
-    def forget_the_oldest(self) -> None:
-        nbytes = 0
-        for age, (key, program) in enumerate(reversed([*self.programs.copy().items()])):
-            if ((nbytes := nbytes + program.nbytes) > BYTES_KEPT and age >= 3) or age >= PROGRAMS_KEPT:
-                self.programs.pop(key, None)
+    def __call__(self, step: Step, hooks: Hooks = NO_HOOKS) -> Array:
+        key = hooks.breakpoints, *(array.shape for array in step.inputs.values())
+        make = partial(self.program, step, hooks.breakpoints)
+        # A prompt that an edit must see whole can need a great deal of memory, and seldom comes twice.
+        with self.programs.borrow(key, make, keep=step.tokens <= self.backend.chunk) as program:
+            return program.replay(self.backend, step, hooks)
 
 
 class Stepper:
-    """The same kernels, one operation at a time, on NumPy arrays: for `trace` and for a user's functions."""
+    """The same kernels, one operation at a time, on NumPy arrays: for the callbacks of a replay."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -103,7 +118,7 @@ class Stepper:
         for span in (arg.span for arg in args if isinstance(arg, Stored)):
             lowering.places = fill_places(np.empty((span.tokens, PLACE), np.int64), [span])
         lowering.lower(Call(op, args, out))
-        Table(lowering.jobs, self.threads).run()
+        Table(lowering.jobs, scratch_for(lowering.jobs, self.threads)).run()
         return out
 
 
@@ -115,7 +130,7 @@ class NumbaBackend(Backend):
         self.ops = Stepper(self.threads)
 
     def runner(self, forward: Forward, layout: Layout) -> Runner:
-        return Replayer(forward, layout, self.threads)
+        return Replayer(self, forward, layout)
 
     def bandwidth(self) -> tuple[str, float]:
         """The best of a few passes through far more float32 than any cache holds."""

@@ -29,6 +29,13 @@ class JobList:
         self.call = call
         getattr(self, call.op)(call.out, *call.args)
 
+    def jobs_for(self, calls: list[Call]) -> list[Job]:
+        """Lower these calls, and return the jobs that this added."""
+        first = len(self.jobs)
+        for call in calls:
+            self.lower(call)
+        return self.jobs[first:]
+
     def job(
         self,
         kernel: Kernel,

@@ -26,10 +26,19 @@ def aligned(length: int) -> np.ndarray:
     return room[-room.ctypes.data % 64 // 4 :][:length]
 
 
+def scratch_for(jobs: list[Job], threads: int) -> np.ndarray:
+    """A row of memory for each thread that will work on these jobs."""
+    # Waking a thread takes longer than a small piece of work does.
+    threads = threads if sum(job.cost for job in jobs) > 500_000 else 1
+    each = max((job.scratch for job in jobs), default=0) // 16 * 16 + 16
+    return aligned(threads * each).reshape(threads, each)
+
+
 class Table:
     """Jobs as rows of 64-bit words. One more row marks the end."""
 
-    def __init__(self, jobs: list[Job], threads: int) -> None:
+    def __init__(self, jobs: list[Job], scratch: np.ndarray) -> None:
+        self.jobs, self.scratch = jobs, scratch
         self.rows = rows = np.zeros((len(jobs) + 1, ROW), np.int64)
         self.tasks, after, is_epilogue = 0, 0, False
         for row, job in zip(rows, jobs, strict=False):
@@ -43,10 +52,6 @@ class Table:
         rows[-1, [TASKS, FIRST, AFTER]] = 1, self.tasks, self.tasks
         stages = np.append(rows[:, AFTER], self.tasks)
         rows[:, UNTIL] = stages[np.searchsorted(rows[:, AFTER], rows[:, AFTER], side="right")]
-        # Waking a thread takes longer than a small piece of work does.
-        threads = threads if sum(job.cost for job in jobs) > 500_000 else 1
-        each = max((job.scratch for job in jobs), default=0) // 16 * 16 + 16
-        self.scratch = aligned(threads * each).reshape(threads, each)
 
     def only(self, chosen: np.ndarray) -> "Table":
         """The jobs where `chosen` is true, one after another, so that they can be timed on their own."""

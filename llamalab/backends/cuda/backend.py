@@ -3,26 +3,31 @@
 import gc
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import cast
 
 import numpy as np
 
 from llamalab._display import size_text
 from llamalab._errors import LlamalabError
-from llamalab.backends.contract import LAST_ROWS, Backend, Forward, Step
-from llamalab.backends.cuda import padding, stepper
+from llamalab.backends.contract import LAST_ROWS, NO_HOOKS, Backend, Breakpoints, Forward, Hooks, Step
+from llamalab.backends.cuda import padding, scorer, stepper
 from llamalab.backends.cuda.memory import DeviceArray, Matrix, bytes_on_gpu, gpu
 from llamalab.backends.cuda.picker import ANSWER_BYTES, Picker
 from llamalab.backends.cuda.program import Program, message_layout
 from llamalab.backends.layout import Layout, Span
 from llamalab.backends.operations import Ops, Value
+from llamalab.backends.programs import Programs
 from llamalab.backends.recording import fuse_attention, record
 from llamalab.backends.sampling import Sampler
+from llamalab.backends.scores import Scores
 from llamalab.backends.stepping import step_through
 from llamalab.files.blocks import Array
 from llamalab.files.tensor import Tensor
 
 WORKSPACE = 200_000_000  # bytes to leave for the values between kernels
+BYTES_KEPT = 2_000_000_000  # of a runner's programs
 
 
 class CudaBackend(Backend):
@@ -38,7 +43,8 @@ class CudaBackend(Backend):
         advice = 'Choose a smaller model, a Q4_K_M file or a smaller context, or load with backend="numba".'
         self.require_memory(nbytes + cache_bytes + WORKSPACE, "This model, with one cache,", advice)
         self.picker: Picker | None = None
-        self.lock = threading.Lock()  # the programs and the picker each have one workspace
+        # The programs and the picker each have one workspace. A callback takes the lock a second time.
+        self.lock = threading.RLock()
 
     def runner(self, forward: Forward, layout: Layout) -> "Replayer":
         return Replayer(self, forward, layout)
@@ -49,14 +55,29 @@ class CudaBackend(Backend):
                 self.picker = Picker(len(draws), logits.shape[1])
             return self.picker.pick(logits, sampler, draws)
 
+    def score(self, logits: DeviceArray, targets: np.ndarray) -> Scores:
+        with self.lock:
+            return scorer.score_rows(logits, targets)
+
+    def kl_divergences(self, reference: DeviceArray, other: DeviceArray) -> np.ndarray:
+        with self.lock:
+            return scorer.kl_divergences(reference, other)
+
     # Values and weights
 
     def from_numpy(self, array: np.ndarray) -> DeviceArray:
         return DeviceArray.of(array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False))
 
     def to_numpy(self, value: Value) -> np.ndarray:
+        if isinstance(value, np.ndarray):  # the result of a user's function
+            return value
         with self.lock:  # so that no other thread moves it meanwhile
             return value.to_numpy()
+
+    def keep(self, result: DeviceArray) -> DeviceArray:
+        with self.lock:
+            result.move()
+        return result
 
     def place(self, weight: Tensor | Array) -> Matrix | DeviceArray:
         return Matrix(weight) if isinstance(weight, Tensor) else DeviceArray.of(weight)
@@ -100,29 +121,38 @@ class CudaBackend(Backend):
         return self.memory, copy_bandwidth()
 
 
+class MixesRows(Exception):
+    """The forward pass has been changed so that one program cannot serve steps of several sizes."""
+
+
 class Replayer:
-    """Runs one forward pass, with a program for each size of step that has come."""
+    """Runs one forward pass, with a program for each size of step and each set of breakpoints."""
 
     def __init__(self, backend: CudaBackend, forward: Forward, layout: Layout) -> None:
         self.backend, self.forward, self.layout = backend, forward, layout
-        self.programs: dict[tuple[int, int, bool], Program | None] = {}
+        self.programs = Programs[Program](BYTES_KEPT)
 
-    def program(self, step: Step) -> Program | None:
-        """None if this pass's calls hold only for the very step that they were made in."""
+    def program(self, step: Step, breakpoints: Breakpoints) -> Program:
         capacities = padding.capacity(step.tokens), padding.capacity(len(step.spans))
-        if (key := (*capacities, LAST_ROWS in step.inputs)) not in self.programs:
-            example = padding.padded(step, *capacities)
-            recording = fuse_attention(record(self.forward, self.layout, example))
-            kinds = padding.row_kinds(recording, example, capacities) if recording.is_general else None
-            self.programs[key] = Program(recording, example.inputs, kinds, capacities) if kinds else None
-        return self.programs[key]
+        example = padding.padded(step, *capacities)
+        recording = fuse_attention(record(self.forward, self.layout, example, breakpoints))
+        if not (kinds := padding.row_kinds(recording, example, capacities)):
+            raise MixesRows
+        return Program(recording, example.inputs, kinds, capacities, breakpoints.exact)
 
-    def __call__(self, step: Step) -> DeviceArray:
-        with self.backend.lock:
-            if LAST_ROWS in step.inputs and (1, 1, False) not in self.programs:
+    def borrow(self, step: Step, breakpoints: Breakpoints) -> AbstractContextManager[Program]:
+        sizes = padding.capacity(step.tokens), padding.capacity(len(step.spans)), LAST_ROWS in step.inputs
+        make = partial(self.program, step, breakpoints)
+        # A prompt that an edit must see whole can need a great deal of memory, and seldom comes twice.
+        return self.programs.borrow((breakpoints, *sizes), make, keep=step.tokens <= self.backend.chunk)
+
+    def __call__(self, step: Step, hooks: Hooks = NO_HOOKS) -> DeviceArray:
+        with self.backend.lock, suppress(MixesRows):
+            if LAST_ROWS in step.inputs and not hooks.breakpoints.exact:
                 # Decoding comes next, and its speed should not include its compilation.
                 inputs = {name: array for name, array in step.inputs.items() if name != LAST_ROWS}
-                self.program(padding.padded(Step(inputs, ()), 1, 1))
-            if program := self.program(step):
-                return program.replay(step)
-        return step_through(self.backend, self.backend.ops, self.forward, self.layout, step)
+                with self.borrow(Step(inputs, (Span(None, 1, 0, 1),)), hooks.breakpoints):
+                    pass
+            with self.borrow(step, hooks.breakpoints) as program:
+                return program.replay(self.backend, step, hooks)
+        return step_through(self.backend, self.forward, self.layout, step, hooks)

@@ -6,7 +6,7 @@ copy to or from the host waits for it.
 
 import struct
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -130,12 +130,15 @@ class Device:
         addresses = words.ctypes.data + 8 * np.arange(len(words), dtype=np.int64)
         self.do(driver.cuLaunchKernelEx, config, function, addresses.ctypes.data, 0)
 
-    def graph(self, launches: Iterable[Launch]) -> Callable[[], None]:
-        """Note the launches down without running them. The result runs them all, for the price of one."""
-        launches = list(launches)
+    def load(self, launches: list[Launch]) -> None:
+        """Have all these kernels ready. Those that are new are compiled side by side."""
         compiler.compile_side_by_side({*map(Launch.variant, launches)} - {*self.functions}, self.capability)
         for launch in launches:
             self.function(launch)
+
+    def graph(self, launches: list[Launch]) -> Callable[[], None]:
+        """Note the launches down without running them. The result runs them all, for the price of one."""
+        self.load(launches)
         stream = self.new_stream()
         self.do(
             driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

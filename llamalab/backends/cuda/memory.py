@@ -40,14 +40,18 @@ class DeviceArray:
     def __init__(self, shape: tuple[int, ...], dtype: Any = np.float32, source: Any = None) -> None:
         """`source` is a host array to be sent here. It is kept until no upload can still be reading it."""
         self.shape, self.dtype, self.source = shape, np.dtype(dtype), source
-        self.base: DeviceArray | None = None
-        self.address: int = gpu().allocate(self.nbytes, owner=self)
+        self.base: DeviceArray | None = None  # the array that this one is a view of
+        self.start: int = gpu().allocate(self.nbytes, owner=self)  # an address, or an offset from the base's
 
     @classmethod
     def of(cls, array: np.ndarray) -> "DeviceArray":
         uploaded = cls(array.shape, array.dtype)
         gpu().upload(uploaded.address, np.ascontiguousarray(array))
         return uploaded
+
+    @property
+    def address(self) -> int:
+        return self.start if self.base is None else self.base.address + self.start
 
     @property
     def size(self) -> int:
@@ -60,18 +64,34 @@ class DeviceArray:
     def view(self, offset: int, shape: tuple[int, ...], dtype: Any = None) -> "DeviceArray":
         """The same memory, from the `offset`-th value on."""
         view = DeviceArray.__new__(DeviceArray)
-        view.address = self.address + offset * self.dtype.itemsize
+        view.start = offset * self.dtype.itemsize
         view.shape, view.dtype, view.base = shape, np.dtype(dtype or self.dtype), self
         return view
 
     def reshape(self, *shape: int) -> "DeviceArray":
         return self.view(0, np.broadcast_to(False, self.shape).reshape(shape).shape)
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> "DeviceArray":
+        """A view of these neighbouring rows."""
+        start, stop, _ = rows.indices(len(self))
+        row = self.shape[1:]
+        return self.view(start * math.prod(row), (max(stop - start, 0), *row))
+
+    def assign(self, value: "DeviceArray | np.ndarray") -> None:
+        """Copy in values of the same shape and type, from the host or from the card."""
+        if isinstance(value, DeviceArray):
+            gpu().copy(self.address, value.address, self.nbytes)
+        else:
+            gpu().upload(self.address, np.ascontiguousarray(value))
+
     def move(self) -> None:
-        """To memory of its own, since that which it views is about to be used again."""
+        """To memory of its own, since that which it views is about to be used again. Its own views follow."""
         own = DeviceArray(self.shape, self.dtype)
         gpu().copy(own.address, self.address, self.nbytes)
-        self.address, self.base = own.address, own
+        self.start, self.base = 0, own
 
     def to_numpy(self) -> np.ndarray:
         array = np.empty(self.shape, self.dtype)

@@ -12,7 +12,7 @@ import numpy as np
 from llamalab.backends.contract import LAST_ROWS, Step
 from llamalab.backends.cuda.availability import is_simulated
 from llamalab.backends.layout import Span, Store
-from llamalab.backends.recording import Call, Input, Placeholder, Recording
+from llamalab.backends.recording import CALLBACK, Call, Input, Placeholder, Recording
 
 # The sizes that programs come in. The simulator takes long over each unused row.
 CAPACITIES = tuple(2**n for n in range(10)) if is_simulated() else (1, 8, 32, 64, 512)
@@ -45,7 +45,18 @@ def row_kinds(recording: Recording, step: Step, capacities: tuple[int, int]) -> 
             return None
         return kind if is_cut or value.shape[0] == capacities[kind] else None
 
+    def kind_of_callback(call: Call) -> int | None:
+        """A callback is given only the rows in use. It looks up caches and ragged values by sequence."""
+        given = list(call.reads())
+        values = [value for value in given if not value.ragged and not isinstance(value.source, Store)]
+        by_sequence = len(values) < len(given)
+        found = {kind_of(value, is_cut=not by_sequence) for value in values}
+        found |= {TOKENS} if by_sequence else set()
+        return found.pop() if len(found) == 1 else None
+
     def kind_made(call: Call) -> int | None:
+        if call.op == CALLBACK:
+            return kind_of_callback(call)
         stores = STORES.get(call.op, ())
         values = [a for i, a in enumerate(call.args) if isinstance(a, Placeholder) and i not in stores]
         if not all(isinstance(getattr(call.args[i], "source", None), Store) for i in stores):

@@ -3,16 +3,18 @@
 A launch from Python takes longer than most of our kernels run, and a token needs over a hundred. So they are
 launched once, into a graph, which the driver replays at one call. A graph's arguments are fixed. Whatever
 changes from one replay to the next therefore lies in one small buffer, the *message*, which is sent first.
+
+A pass with callbacks is several graphs in one workspace, with Python's work between them.
 """
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from llamalab.backends.contract import Step
+from llamalab.backends.contract import Backend, Hooks, Step
 from llamalab.backends.cuda.compiler import Launch
 from llamalab.backends.cuda.fused_launches import Fused
 from llamalab.backends.cuda.fusion import Projection, fuse
@@ -22,7 +24,8 @@ from llamalab.backends.cuda.memory import DeviceArray, gpu
 from llamalab.backends.cuda.padding import TOKENS
 from llamalab.backends.layout import Store
 from llamalab.backends.operations import Value
-from llamalab.backends.recording import Call, Input, Placeholder, Recording, plan_memory
+from llamalab.backends.recording import Call, Input, Placeholder, Recording, plan_memory, segments
+from llamalab.backends.stepping import Callbacks
 
 TABLE, STARTS, COUNTS = "(table)", "(starts)", "(counts)"  # the message's fields that are not inputs
 
@@ -49,8 +52,10 @@ class Program:
         inputs: dict[str, np.ndarray],
         kinds: dict[Any, int],
         capacities: tuple[int, int],
+        exact: bool,
     ) -> None:
-        self.kinds, self.capacities, fused = kinds, capacities, fuse(recording)
+        self.kinds, self.capacities = kinds, capacities
+        self.recording = fused = fuse(recording)
         self.offsets, length = plan_memory(fused.calls, fused.result, alignment=128)
         self.workspace = DeviceArray((length,), np.uint8)
         self.message = np.zeros(1, message_layout(inputs, *capacities))
@@ -62,9 +67,19 @@ class Program:
         }
         if STARTS not in self.on_card:
             self.on_card[STARTS] = DeviceArray.of(np.arange(2, dtype=np.int64))
-        self.launches = list(self._lower(fused.calls))
-        self.logits, self.logits_kind = self._locate(fused.result), kinds[fused.result.source]
-        self.graph = gpu().graph(self.launches)
+        # A router's choice is all or nothing: a little rounding can change a token's experts.
+        has_router = any(call.out.dtype.kind == "i" for call in fused.calls)
+        lower = Fused(is_precise=exact or has_router)
+        parts = [
+            part if isinstance(part, Call) else list(self._lower(part, lower))
+            for part in segments(fused.calls)
+        ]
+        self.launches = [launch for part in parts if isinstance(part, list) for launch in part]
+        gpu().load(self.launches)
+        self.segments: list[Call | Callable[[], None]]
+        self.segments = [part if isinstance(part, Call) else gpu().graph(part) for part in parts]
+        self.nbytes = length + sum(array.nbytes for array in lower.scratch.values())
+        self.counts = 0, 0  # the tokens and the sequences of the step that is running
         self.result: DeviceArray | None = None  # the last one, and the Python thread that it was for
         self.caller = 0
 
@@ -86,9 +101,7 @@ class Program:
             return self.on_card[COUNTS].view(kind, (1,))
         return DeviceArray.of(np.array(value.shape[:1], np.int64))
 
-    def _lower(self, calls: list[Call]) -> Iterator[Launch]:
-        # A router's choice is all or nothing: a little rounding can change a token's experts.
-        lower = Fused(is_precise=any(call.op == "top_k" for call in calls))
+    def _lower(self, calls: list[Call], lower: Fused) -> Iterator[Launch]:
         for op, args, out in calls:
             located = [*map(self._locate, args)]
             if op == "project":
@@ -113,15 +126,27 @@ class Program:
         used[:, SLOT] += np.arange(counts[TOKENS]) - starts[:-1].repeat(lengths)
         return counts
 
-    def replay(self, step: Step) -> DeviceArray:
+    def _rows_in_use(self, value: Placeholder) -> DeviceArray:
+        kind = self.kinds[value.source]
+        return self._locate(value)[: value.shape[0] // self.capacities[kind] * self.counts[kind]]
+
+    def _store(self, result: Value, out: Placeholder) -> None:
+        if out.dtype.kind == "i":  # kernels use these as indices, in the unused rows too
+            gpu().clear(self._locate(out).address, out.nbytes)
+        self._rows_in_use(out).assign(result)
+
+    def replay(self, backend: Backend, step: Step, hooks: Hooks) -> DeviceArray:
         """Queue the work and return. This Python thread's next replay overwrites the result."""
-        if self.result and self.caller != threading.get_ident():
+        if self.result is not None and self.caller != threading.get_ident():
             self.result.move()
         gpu().wait()  # until the last message has been read. As a rule that was long ago
-        counts = self._write_message(step)
+        self.counts = self._write_message(step)
         gpu().send(self.inbox.address, self.message)
-        self.graph()
-        (room, *rest), kind = self.logits.shape, self.logits_kind
-        result = self.logits.view(0, (room // self.capacities[kind] * counts[kind], *rest))
-        self.result, self.caller = result, threading.get_ident()
-        return result
+        callbacks = Callbacks(backend, self.recording, step, hooks, self._rows_in_use)
+        for segment in self.segments:
+            if not isinstance(segment, Call):
+                segment()
+            elif (result := callbacks.run(segment)) is not None:
+                self._store(result, segment.out)
+        self.result, self.caller = self._rows_in_use(self.recording.result), threading.get_ident()
+        return self.result

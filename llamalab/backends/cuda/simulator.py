@@ -7,7 +7,7 @@ real ones, and a debugger or a `print` works inside them.
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
@@ -69,11 +69,12 @@ class Simulator:
         with self.lock, mended_scheduler():
             launch.kernel[launch.grid, launch.block, 0, launch.shared_bytes](*_simulated(launch.args))
 
-    def graph(self, launches: Iterable[Launch]) -> Callable[[], None]:
-        noted = list(launches)
+    def load(self, launches: list[Launch]) -> None:
+        pass
 
+    def graph(self, launches: list[Launch]) -> Callable[[], None]:
         def replay() -> None:
-            for launch in noted:
+            for launch in launches:
                 self.launch(launch)
 
         return replay

@@ -1,4 +1,4 @@
-"""The operations one at a time, for `trace` and `with_ops`; and the host's way into a cache on the card."""
+"""The operations one at a time, for a replay's callbacks; and the host's way into a cache on the card."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,6 +20,7 @@ class Stepper:
 
         def run(*args: Value) -> DeviceArray:
             out = DeviceArray(operation.shape(*args), operation.dtype)
+            args = tuple(DeviceArray.of(arg) if isinstance(arg, np.ndarray) else arg for arg in args)
             located = [
                 _in_cache(arg, out.shape[0]) if name == operation.writes
                 else DeviceArray.of(read(arg)) if isinstance(arg, Stored)

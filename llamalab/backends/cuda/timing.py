@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from llamalab.backends.contract import Step
+from llamalab.backends.contract import NO_HOOKS, Backend, Step
 from llamalab.backends.cuda import ladder
 from llamalab.backends.cuda.memory import DeviceArray, gpu
 from llamalab.backends.cuda.program import Program
@@ -46,9 +46,11 @@ def ladder_speeds(rows: int = 128_256, inputs: int = 2048) -> dict[str, float]:
     }
 
 
-def replay_speeds(program: Program, step: Step) -> dict[str, float]:
+def replay_speeds(backend: Backend, program: Program, step: Step) -> dict[str, float]:
     """Forward passes per second from the same fused kernels, launched one by one and as a graph."""
-    program.replay(step)  # leaves its message on the card, so that each launch repeats this step
+    program.replay(
+        backend, step, NO_HOOKS
+    )  # leaves its message on the card, so each launch repeats this step
 
     def one_by_one() -> None:
         for launch in program.launches:
@@ -57,5 +59,5 @@ def replay_speeds(program: Program, step: Step) -> dict[str, float]:
     return {
         "launches": len(program.launches),
         "one by one": 1 / seconds(one_by_one, gpu().wait),
-        "one graph": 1 / seconds(program.graph, gpu().wait),
+        "one graph": 1 / seconds(gpu().graph(program.launches), gpu().wait),
     }

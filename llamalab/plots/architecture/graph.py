@@ -153,7 +153,7 @@ def _recorded(config: Config, shapes: dict[str, Sizes]) -> tuple[list[Call], dic
         names[value.source] = name, value.shape
         return value
 
-    def forward(ops: Any, inputs: dict[str, Any], cache: Any) -> Placeholder:
+    def forward(ops: Any, inputs: dict[str, Any], cache: Any, hooks: Any) -> Placeholder:
         return family_of(config).forward(Pass(config, weights, ops, inputs, cache, see))
 
     zeros = np.zeros(TOKENS, np.int64)

@@ -45,7 +45,7 @@ def test_each_format_against_gguf(kind):
 
 
 def replayed(op, x, weight, **more):
-    def forward(ops, inputs, _):
+    def forward(ops, inputs, *_):
         return getattr(ops, op)(inputs["x"], weight, *(inputs[name] for name in more))
 
     step = Step({"x": x, **more}, (Span(np.zeros(1), len(x), 0, len(x)),))
@@ -204,7 +204,7 @@ def test_working_memory_does_not_grow_with_the_prompt():
     for tokens in (300, 3000):
         model = tiny(backend="numba", context=4096)
         model.generate([5] * tokens, max_tokens=1)
-        sizes.append(max(program.memory.nbytes for program in engine_of(model).runner.programs.values()))
+        sizes.append(max(program.memory.nbytes for program in engine_of(model).runner.programs.kept.values()))
     assert sizes[0] == sizes[1]
 
 

@@ -69,13 +69,17 @@ def main(major, minor, folder):
         model.logits([1, 2])
     experts, x = backend.place(halves(3, 8, 8)), normal(2, 1, 8)
     run = backend.runner(
-        lambda ops, given, _: ops.expert_matmul(given["x"], experts, given["chosen"]), Layout([], 2)
+        lambda ops, given, *_: ops.expert_matmul(given["x"], experts, given["chosen"]), Layout([], 2)
     )
     run(Step({"x": x, "chosen": np.zeros((2, 2), int)}, (Span(backend.new_storage(16), 2, 0, 2),)))
     for kind in DECODERS:
         backend.ops.embed(backend.place(random_matrix(kind, 1, 256)[0]), backend.from_numpy(np.arange(1)))
     for launch in Picker(1, 32).launches(memory.DeviceArray((1, 32)), 1, Sampler(top_k=2)):
         device.launch(launch)
+    logits = backend.from_numpy(normal(1, 32))
+    with patch.object(np, "isfinite"):  # nothing runs here, so the results are NaN
+        backend.score(logits, np.arange(1))
+    backend.kl_divergences(logits, logits)
     arrays = cuda.types.uint16[:, ::1], cuda.types.float32[::1], cuda.types.float32[::1]
     for kernel in ladder.STEPS.values():
         device.check(kernel, cuda.compile_ptx(kernel.py_func, arrays, cc=ptx.target)[0])

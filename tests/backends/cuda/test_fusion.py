@@ -11,7 +11,7 @@ from llamalab.backends.cuda import padding
 from llamalab.backends.cuda.fusion import Prepared, Projection, fuse
 from llamalab.backends.layout import Span, Store, Stored
 from llamalab.backends.numpy_backend import NumpyBackend
-from llamalab.backends.recording import Input, Placeholder, fuse_attention, record
+from llamalab.backends.recording import CALLBACK, Input, Placeholder, fuse_attention, record
 from llamalab.model.model import engine_of
 from tests.backends.examples import normal
 from tests.backends.graphs import LAYOUT, Graph, check_graph
@@ -42,7 +42,7 @@ def attention(*args):
 
 class FusedNumpy(NumpyBackend):
     def runner(self, forward, layout):
-        return lambda step: np.vstack([self.run(forward, layout, one) for one in step.one_by_one()])
+        return lambda step, hooks: self.run(forward, layout, step)
 
     def run(self, forward, layout, step):
         fused = fuse(record(forward, layout, step))
@@ -54,6 +54,8 @@ class FusedNumpy(NumpyBackend):
             return values[arg.source].reshape(arg.shape) if isinstance(arg, Placeholder) else arg
 
         for op, args, out in fused.calls:
+            if op == CALLBACK:
+                op, *args = args
             if op == "room":
                 values[out.source] = np.full(out.shape, np.nan)
             elif op == "project":
@@ -89,10 +91,11 @@ def test_rope_on_the_queries_or_the_keys_alone(rope):
 def test_every_model_is_one_graph_that_gives_transformers_logits(name):
     engine, (ids, logits) = engine_of(tiny(name)), expected(name)
     step = step_of(engine, ids)
-    assert distance(FusedNumpy().run(engine.forward(), engine.layout, step), logits) < 1e-4
+    assert distance(FusedNumpy().run(engine.forward, engine.layout, step), logits) < 1e-4
     example = padding.padded(Step(step.inputs | {LAST_ROWS: np.zeros(1, int)}, ()), 32, 8)
-    recording = fuse_attention(record(engine.forward(), engine.layout, example))
-    assert recording.is_general and padding.row_kinds(recording, example, (32, 8))
+    recording = fuse_attention(record(engine.forward, engine.layout, example))
+    assert CALLBACK not in [call.op for call in recording.calls]
+    assert padding.row_kinds(recording, example, (32, 8))
     if name in TINY and "_K" not in name:
         ops, blocks = Counter(call.op for call in fuse(recording).calls), engine.config.blocks
         wanted = Counter(embed=1, take_rows=1, project=4 * blocks + 1, attention=blocks, room=2 * blocks)
@@ -115,5 +118,5 @@ def test_a_pass_that_mixes_rows_is_never_padded(change, keeps_rows_apart):
     step = padding.padded(
         Step({"x": normal(1, 6), "ids": np.zeros(1, int), LAST_ROWS: np.zeros(1, int)}, ()), 4, 4
     )
-    recording = record(lambda ops, inputs, cache: change(ops, inputs["x"], inputs), LAYOUT, step)
+    recording = record(lambda ops, inputs, *_: change(ops, inputs["x"], inputs), LAYOUT, step)
     assert bool(padding.row_kinds(recording, step, (4, 4))) == keeps_rows_apart

@@ -78,7 +78,7 @@ def test_each_type_stays_as_it_is(kind):
 def test_a_k_quant_on_tensor_cores(either_path):
     backend, (tensor, values) = create("cuda"), random_matrix("Q5_K", 3, 256)
     matrix, x = backend.place(tensor), normal(2, 256)
-    run = backend.runner(lambda ops, inputs, cache: ops.matmul(inputs["x"], matrix), Layout([], 2))
+    run = backend.runner(lambda ops, inputs, *_: ops.matmul(inputs["x"], matrix), Layout([], 2))
     step = Step({"x": x}, (Span(backend.new_storage(16), 2, 0, 2),))
     assert distance(run(step).to_numpy(), x @ values.T) < 1e-3
 
@@ -126,13 +126,57 @@ def test_a_batch_through_experts_or_a_deltanet_with_half_of_rope(seed, rope):
     check_graph(create("cuda"), seed, [(2, 1)], tolerance=5e-3, rope=rope, oddness=0)
 
 
-def test_a_pass_that_cannot_be_one_graph_is_stepped_through():
-    check_graph(create("cuda"), 5, [(1, 1)])
+def test_attention_that_cannot_be_fused_runs_between_two_graphs():
+    check_graph(create("cuda"), 5, [(1,), (1,)])
+    check_graph(create("cuda"), 5, [(1, 1)], tolerance=5e-3)
+
+
+def test_a_pass_that_mixes_rows_is_stepped_through():
+    backend, x = create("cuda"), normal(2, 3)
+    run = backend.runner(lambda ops, inputs, *_: ops.softmax(inputs["x"].reshape(1, -1)), Layout([], 2))
+    result = run(Step({"x": x}, (Span(backend.new_storage(16), 2, 0, 2),)))
+    assert distance(result.to_numpy(), np.exp(x).reshape(1, -1) / np.exp(x).sum()) < 1e-6
+
+
+def test_edits_and_operations_in_a_padded_batch(tmp_path):
+    """Three rows run in a program for four, and the user's functions must see only those three."""
+    seen, results = [], []
+
+    def halved(x, positions):
+        seen.append(positions.tolist())
+        return x / 2
+
+    for model in pair(tmp_path, "ragged", dim=8):
+        twin = model.with_edits({"blk.0.attn_scores": halved, "blk.0.mid": halved, "logits": halved})
+        twin = twin.with_ops(swiglu=lambda gate, up: gate * up - up.mean())
+        results.append(twin.next_logits([[1, 2], [3]], [model.new_cache(2), model.new_cache(2)]))
+    assert distance(*results) < 5e-3
+    assert seen == [[0, 1], [0], [0, 1], [0], [1], [0]] * 2
+
+
+def test_scores_follow_the_formulas():
+    backend, size = create("cuda"), 70 if is_simulated() else 128_256
+    reference = np.random.default_rng(5).normal(0, 3, (4, size)).astype(np.float32)
+    reference[1, [9, 50]], reference[2, :5] = 20, -np.inf
+    other = reference + np.float32([[1e-4], [0.1], [3], [0]]) * normal(4, size)
+    other[2, :3], other[3, 7] = 0, -np.inf
+    log_p, log_q = (x - np.logaddexp.reduce(x, axis=1, keepdims=True) for x in np.float64([reference, other]))
+    with np.errstate(invalid="ignore"):
+        wanted = np.sum(np.exp(log_p) * (log_p - log_q), axis=1, where=np.isfinite(log_p))
+    on_card, targets = backend.from_numpy(reference), np.array([0, 50, 2, size - 1])
+    scores = backend.score(on_card, targets)
+    np.testing.assert_allclose(scores.log_probs, log_p[range(4), targets], rtol=1e-5, atol=1e-6)
+    assert scores.best.tolist() == reference.argmax(axis=1).tolist()
+    assert wanted[0] < 1e-7  # which is less than float32's rounding of one log-probability
+    np.testing.assert_allclose(backend.kl_divergences(on_card, backend.from_numpy(other)), wanted, rtol=2e-2)
+    np.testing.assert_allclose(
+        backend.kl_divergences(on_card[1:3], backend.from_numpy(other[1:3])), wanted[1:3], rtol=1e-4
+    )
 
 
 def test_a_result_outlasts_another_threads_replay():
     backend = create("cuda")
-    run = backend.runner(lambda ops, inputs, cache: ops.scale(inputs["x"], 2), Layout([], 1))
+    run = backend.runner(lambda ops, inputs, *_: ops.scale(inputs["x"], 2), Layout([], 1))
     first, second = (
         Step({"x": np.float32([[x]])}, (Span(backend.new_storage(16), 1, 0, 1),)) for x in (1, 5)
     )
@@ -179,7 +223,7 @@ def test_deleting_a_model_needs_no_garbage_collector(tmp_path):
     try:
         model.generate([1], max_tokens=1, temperature=0)
         engine = engine_of(model)
-        arrays = [engine.weights.token_embd.bytes, engine.runner.programs[1, 1, False].workspace]
+        arrays = [engine.weights.token_embd.bytes, next(iter(engine.runner.programs.kept.values())).workspace]
         alive = [*map(weakref.ref, arrays)]
         del model, engine, arrays
         assert [array() for array in alive] == [None, None]
@@ -210,6 +254,8 @@ def test_broken_logits_are_refused(broken):
     backend = create("cuda")
     with refused("NaN or infinity"):
         backend.pick(backend.from_numpy(np.float32([broken])), Sampler(0), [0.5])
+    with refused("NaN or infinity"):
+        backend.score(backend.from_numpy(np.float32([broken])), np.array([0]))
 
 
 @pytest.mark.filterwarnings("ignore:.*Grid size")

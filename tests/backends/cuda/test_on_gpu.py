@@ -55,7 +55,11 @@ def test_every_tiny_model(name):
     batched, rows = ragged_batch(model, ids)
     assert distance(batched, logits[rows]) < ROUNDED
     compare(model, tiny(name), np.resize(ids, 150))
-    assert all(engine_of(model).runner.programs.values()), "a pass was not one graph"
+    programs = engine_of(model).runner.programs.kept
+    plain = [program for (breakpoints, *_), program in programs.items() if not breakpoints.kept]
+    assert len(plain) >= 4 and all(len(program.segments) == 1 for program in plain), (
+        "a pass was not one graph"
+    )
 
 
 @pytest.mark.parametrize("name", ["llama2", "gemma3", "qwen35"])
@@ -102,7 +106,7 @@ def test_random_graphs_replay_as_they_step(first):
 def test_each_type_in_each_matrix_kernel(kind):
     backend, (tensor, values) = create("cuda"), random_matrix(kind, 37, 2304)
     matrix = backend.place(tensor)
-    run = backend.runner(lambda ops, inputs, cache: ops.matmul(inputs["x"], matrix), Layout([], 200))
+    run = backend.runner(lambda ops, inputs, *_: ops.matmul(inputs["x"], matrix), Layout([], 200))
     for tokens in (1, 2, 9, 32, 50, 200):
         x, span = normal(tokens, 2304), Span(backend.new_storage(16), 200, 0, tokens)
         assert distance(run(Step({"x": x}, (span,))).to_numpy(), x @ values.T) < (
@@ -114,7 +118,7 @@ def test_each_type_in_each_matrix_kernel(kind):
 def test_each_size_of_tile(height):
     backend, (tensor, values) = create("cuda"), random_matrix("Q4_K", height, 768)
     matrix = backend.place(tensor)
-    run = backend.runner(lambda ops, inputs, cache: ops.matmul(inputs["x"], matrix), Layout([], 300))
+    run = backend.runner(lambda ops, inputs, *_: ops.matmul(inputs["x"], matrix), Layout([], 300))
     for tokens in (33, 65, 300):
         x, span = normal(tokens, 768), Span(backend.new_storage(16), 300, 0, tokens)
         assert distance(run(Step({"x": x}, (span,))).to_numpy(), x @ values.T) < 1e-3
@@ -222,7 +226,9 @@ def test_one_operation_on_the_host(op):
     own = {"embed": lambda table, ids: table[ids], "matmul": lambda x, weight: x @ weight.T}
     model = tiny("qwen3", backend="cuda").with_ops(**{op: own.get(op, getattr(reference, op))})
     ids, logits = expected("qwen3")
-    assert distance(model.logits(ids), logits) < EXACT
+    assert distance(token_by_token(model, ids), logits) < EXACT
+    assert distance(model.trace(ids, keep="logits")["logits"], logits) < EXACT
+    assert distance(model.logits(ids), logits) < ROUNDED  # a twin has its model's precision
     assert (
         model.generate(ids[:5], max_tokens=5, seed=1).ids
         == tiny("qwen3").generate(ids[:5], max_tokens=5, seed=1).ids
