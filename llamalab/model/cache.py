@@ -8,6 +8,7 @@ The methods with an underscore are for engine.py and generation/.
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -36,12 +37,21 @@ def require_room(require: Any, layout: Layout, context: int) -> None:
     require(layout.nbytes(context), f"A cache for context={context:,}", "Choose a smaller context.")
 
 
+@dataclass(frozen=True, eq=False)
+class ShownTogether:
+    """Tokens that an edit was shown at once. If they must run again, it is shown the same ones."""
+
+    ids: np.ndarray
+    positions: np.ndarray
+
+
 class Entry(NamedTuple):
     """What a slot holds."""
 
     id: int
     position: int  # RoPE has already turned it into the key. It need not be the slot's number
     writer: Any  # the engine that computed it, or None once a token before it has been removed
+    shown: ShownTogether | None = None  # if the writer has an edit that cannot work on any piece
 
 
 class Cache:
@@ -149,7 +159,7 @@ class Cache:
     def _shared_prefix(self, ids: Sequence[int], writer: Any) -> int:
         """How many of `ids` it holds, at positions 0, 1, 2, ..., as that very writer computed them."""
         for slot, (entry, token) in enumerate(zip(self._entries, ids, strict=False)):
-            if entry != (token, slot, writer):
+            if (entry.id, entry.position, entry.writer) != (token, slot, writer):
                 return slot
         return min(len(self), len(ids))
 
@@ -168,13 +178,15 @@ class Cache:
         self._snapshots.requested = len(self)
 
     def _to_run_again(self) -> list[Entry]:
-        """The next entries, of one writer, that the recurrent state does not yet stand for."""
+        """The next entries that the recurrent state does not yet stand for, and that can run together."""
         if not self._states:
             return []
         if self._state_after is None:
             self._restore_state()
         missing = self._entries[self._state_after :]
-        return list(takewhile(lambda entry: entry.writer is missing[0].writer, missing))
+        return list(
+            takewhile(lambda e: e.writer is missing[0].writer and e.shown is missing[0].shown, missing)
+        )
 
     def _restore_state(self) -> None:
         """Go back to the latest snapshot, or to the empty state if there is none."""
@@ -199,8 +211,10 @@ class Cache:
         return self._span(start, tokens)
 
     def _commit(self, span: Span, ids: np.ndarray, positions: np.ndarray, writer: Any) -> None:
-        tokens = zip(ids.tolist(), positions.tolist(), strict=True)
-        self._entries[span.start : span.seen] = [Entry(token, position, writer) for token, position in tokens]
+        if span.start == len(self):  # otherwise these tokens have run again, and have their entries
+            shown = ShownTogether(ids.copy(), positions.copy()) if writer.needs_whole_prompts else None
+            tokens = zip(ids.tolist(), positions.tolist(), strict=True)
+            self._entries += [Entry(token, position, writer, shown) for token, position in tokens]
         self._state_after = span.seen if self._states else None
 
     def _undisturbed(self, steps: Iterator[T]) -> Iterator[T]:

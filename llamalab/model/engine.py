@@ -11,14 +11,14 @@ import numpy as np
 from llamalab._errors import LlamalabError
 from llamalab._memory import require_memory
 from llamalab.backends.contract import LAST_ROWS, Backend, Breakpoints, Forward, Hooks, Runner, Step, Stores
-from llamalab.backends.layout import Layout, Span
+from llamalab.backends.layout import Layout, Span, Store
 from llamalab.backends.operations import ATTENTION_STEPS, Ops, Value
 from llamalab.backends.recording import Placeholder, Recorder
 from llamalab.backends.stepping import step_through
 from llamalab.files.blocks import Array
 from llamalab.files.mapping import MappedFile, unchanged
 from llamalab.files.tensor import mapped_files
-from llamalab.model.cache import Cache, require_room
+from llamalab.model.cache import Cache, ShownTogether, require_room
 from llamalab.model.config import Config
 from llamalab.model.families import family_of
 from llamalab.model.hooks import LAST_VALUES, Edit, Edits, Tracer, named_edits, replacement
@@ -112,7 +112,7 @@ class Engine:
         because a recurrent state has to be rebuilt from its last snapshot.
         """
         # The last token runs again even if it is there: a cache keeps keys and values, not logits.
-        cache.truncate(cache._shared_prefix(ids[:-1], self))
+        cache.truncate(0 if self.needs_whole_prompts else cache._shared_prefix(ids[:-1], self))
         return cache._ready_tokens()
 
     def last_logits(
@@ -244,6 +244,29 @@ def _forward(
 def _catch_up(cache: Cache) -> None:
     """Bring a recurrent state that was cut back, or interrupted, up to the cache's last token."""
     while entries := cache._to_run_again():
-        ids, positions, writers = zip(*entries, strict=True)
-        for group, _ in writers[0].passes([Piece(np.array(ids), np.array(positions), cache)]):
-            writers[0]._run(group, last_only=True)
+        ids, positions, (writer, *_), (shown, *_) = zip(*entries, strict=True)
+        if shown and len(shown.ids) > len(ids):
+            writer = _with_earlier_results(writer, shown, cache)
+        for group, _ in writer.passes([Piece(np.array(ids), np.array(positions), cache)]):
+            writer._run(group, last_only=True)
+
+
+def _with_earlier_results(engine: Engine, prompt: ShownTogether, cache: Cache) -> Engine:
+    """An engine for the beginning of a prompt that `truncate` has cut short.
+
+    What an edit made of those tokens may depend on the rest of the prompt. So the whole prompt runs on a copy
+    of the cache, and the new engine's edits hand back the beginnings of those results.
+    """
+    values = engine.named_values()
+    names = [name for name in engine.edits if name not in LAST_VALUES]  # those two leave nothing in a cache
+    # An edit of the recurrent state came after the prompt's last token, which is gone.
+    results: dict[str, Any] = {name: None for name in names if not isinstance(values[name].source, Store)}
+    scratch = cache.copy()
+    scratch.truncate(cache._ready_tokens())
+    engine.run([Piece(prompt.ids, prompt.positions, scratch)], last_only=True, kept=results)
+
+    def beginning(name: str, value: Array) -> Array:
+        return results[name][tuple(slice(size) for size in value.shape)]
+
+    edits = {name: (Edit(partial(beginning, name), takes_positions=False),) for name in results}
+    return replace(engine, edits=edits, original=engine.original or engine)

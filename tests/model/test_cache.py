@@ -100,7 +100,8 @@ def test_a_recurrent_state_goes_back_to_a_snapshot_and_is_rebuilt_by_its_writers
     monkeypatch.setattr(snapshots, "SNAPSHOT_EVERY", 10)
     fed, (ids, _) = [], expected("qwen35")
     model = tiny("qwen35", backend=backend).with_ops(embed=lambda table, i: fed.append(len(i)) or table[i])
-    twin, cache, fresh = model.with_edits({"embed": lambda x: 2 * x}), model.new_cache(), model.new_cache()
+    twin = model.with_edits({"embed": lambda x, positions: 2 * x})
+    cache, fresh = model.new_cache(), model.new_cache()
     for writer, start, stop in ((model, 0, 12), (model, 12, 15), (twin, 15, 20), (model, 20, 40)):
         writer.logits(ids[start:stop], cache=cache)
     cache.truncate(18)

@@ -70,7 +70,7 @@ def test_tied_and_stacked_weights():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda m: m.with_edits(STEER),
+        lambda m: m.with_edits({"blk.0.out": lambda x, positions: x + np.linspace(-2, 2, 64)}),
         lambda m: m.with_weights({"blk.0.ffn_down.weight": DOWN}),
         lambda m: m.with_ops(rope=lambda x, cos, sin, pairing: x),
     ],

@@ -13,10 +13,11 @@ from llamalab.backends.contract import Step
 from llamalab.backends.layout import Layout, Span
 from llamalab.backends.sampling import Sampler
 from llamalab.files.blocks import DECODERS
-from llamalab.measure import SHAPES, Shape, random_model
+from llamalab.measure import SHAPES, Shape, compare_models, random_model
 from llamalab.model.model import engine_of
 from tests.backends.examples import normal
 from tests.backends.graphs import check_graph
+from tests.model.random_edits import check_random_edits
 from tests.support import (
     DEFAULT,
     EVERY_MODEL,
@@ -171,6 +172,26 @@ def test_twins_take_turns_with_one_cache():
             [twin.generate([5, 6, 7], max_tokens=6, temperature=0, cache=cache).ids for twin in twins]
         )
     assert replies[0] == replies[1] and len({*map(tuple, replies[0])}) == 3
+
+
+@pytest.mark.parametrize("name", ["llama2", "gemma3", "qwen3moe", "qwen35"])
+def test_random_edits_give_what_a_plain_run_gives(name):
+    for seed in range(4):
+        check_random_edits(name, "cuda", seed, ROUNDED)
+
+
+def test_scoring_brings_no_logits_to_the_host():
+    from llamalab.backends.cuda.memory import gpu
+
+    ids, results = np.resize(expected()[0], 200), []
+    for model in (tiny(), tiny(backend="cuda")):
+        one, other = (model.with_weights({"output_norm.weight": np.full(64, x)}) for x in (1.0, 1.5))
+        before = gpu().downloaded
+        comparison = compare_models(one, other, ids, context=90)
+        results.append([comparison.kl, *comparison.perplexities, *model.log_probs(ids)])
+    assert gpu().downloaded - before < 50 * len(ids)
+    assert distance(*np.array(results)) < ROUNDED and results[0][0] == pytest.approx(results[1][0], rel=0.01)
+    assert compare_models(model, tiny(), ids).kl < 1e-3
 
 
 def test_removing_slots():
