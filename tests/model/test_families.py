@@ -10,7 +10,7 @@ import pytest
 import llamalab
 from llamalab import LlamalabWarning, measure
 from llamalab.backends import reference
-from llamalab.backends.operations import REPLACEABLE
+from llamalab.backends.operations import OPERATIONS, REPLACEABLE
 from llamalab.files.tensor import Tensor
 from llamalab.model.families import ARCHITECTURES
 from tests.support import (
@@ -69,7 +69,10 @@ def test_every_operation_of_a_family_can_be_replaced(name, backend):
 
     used, (ids, logits) = set(), expected(name)
     ours, rows = ragged_batch(
-        tiny(name, backend=backend).with_ops(**{op: on_arrays(op) for op in REPLACEABLE}), ids
+        tiny(name, backend=backend).with_ops(
+            **{op: on_arrays(op) for op in set(REPLACEABLE) & set(OPERATIONS)}
+        ),
+        ids,
     )
     assert distance(ours, logits[rows]) < 1e-4 and len(used) > 7
 
