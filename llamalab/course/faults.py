@@ -13,6 +13,7 @@ from numpy.random import Generator
 from llamalab import rope
 from llamalab.backends import reference
 from llamalab.model.config import Config
+from llamalab.model.families import family_of, tensor_shapes
 from llamalab.model.hooks import Edits
 
 WINDOWS = 16, 32  # the shortest and the longest that a patient gets
@@ -93,7 +94,7 @@ def short_window(config: Config, random: Generator) -> Fault:
 
 
 def activation(config: Config, random: Generator) -> Fault:
-    if config.architecture in ("gpt2", "gemma3"):
+    if family_of(config).activation == "gelu":
         story = "Its feed-forward network uses x * sigmoid(x) in place of GELU."
         return Fault(story, ops={"gelu": reference.silu})
     story = "Its feed-forward gate goes through GELU in place of gate * sigmoid(gate)."
@@ -102,7 +103,8 @@ def activation(config: Config, random: Generator) -> Fault:
 
 def damaged_tensor(config: Config, random: Generator) -> Fault:
     block = int(random.integers(config.blocks // 4, config.blocks))
-    matrices = ["ffn_up"] if config.architecture == "gpt2" else ["ffn_gate", "ffn_up"]
+    has_gate = any(".ffn_gate" in name for name in tensor_shapes(config, tied=True))
+    matrices = ["ffn_gate", "ffn_up"] if has_gate else ["ffn_up"]
     rows = config.experts.ffn_dim if config.experts else config.ffn_dim
     name, count = f"blk.{block}.{random.choice(matrices)}", max(rows // 12, 1)
     start = int(random.integers(rows - count + 1))
@@ -133,7 +135,8 @@ def possible(config: Config) -> list[str]:
     """The kinds that would change what this model computes."""
     harmless = [] if any(block.rope == "rope" for block in config.by_block) else ["theta"]
     harmless += [] if config.use_rope else ["pairing"]
-    harmless += [] if config.use_rope or config.architecture == "gpt2" else ["position jump"]
+    has_learned_positions = "position_embd.weight" in tensor_shapes(config, tied=True)
+    harmless += [] if config.use_rope or has_learned_positions else ["position jump"]
     harmless += ["short window"] if all(0 < block.window <= WINDOWS[1] for block in config.by_block) else []
     harmless += ["head grouping"] if config.kv_heads in (1, config.heads) else []
     return [kind for kind in KINDS if kind not in harmless]

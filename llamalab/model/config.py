@@ -8,7 +8,7 @@ from llamalab import rope
 from llamalab._display import html_table
 from llamalab._errors import LlamalabError, number, one_of, whole_number
 from llamalab.backends.operations import Pairing
-from llamalab.files.metadata import Metadata
+from llamalab.files.metadata import REQUIRED, Metadata
 from llamalab.files.tensor import Tensor
 from llamalab.rope.from_gguf import rope_from_gguf
 from llamalab.rope.settings import FULL, SLIDING, NoRope
@@ -125,7 +125,9 @@ def common_config(metadata: Metadata, tensors: Mapping[str, Tensor], vocabulary:
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        ffn_dim=keys.count("feed_forward_length"),
+        ffn_dim=keys.count(
+            "feed_forward_length", keys.count("expert_feed_forward_length", 0, least=0) or REQUIRED
+        ),
         vocabulary=vocabulary,
         context=min(trained_context, DEFAULT_CONTEXT_LIMIT),
         trained_context=trained_context,

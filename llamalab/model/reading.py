@@ -15,16 +15,9 @@ from llamalab.files.reader import GGUFFile
 from llamalab.files.tensor import Tensor, expanded, from_array, slice_rows
 from llamalab.model.config import Config
 from llamalab.model.families import tensor_shapes
-from llamalab.model.weights import Shapes, is_linear, is_matrix
+from llamalab.model.weights import STACKS, Shapes, is_linear, is_matrix
 from llamalab.rope.from_gguf import FACTOR_TENSORS
 
-# Matrices that share an input may be stored as one, each below the last.
-STACKS = {
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "ffn_up": ("ffn_gate", "ffn_up"),
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-}
 BUNDLED = {"vision": ("v.", "mm."), "draft": ("mtp.",)}  # other models that come in the same file
 
 

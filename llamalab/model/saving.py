@@ -23,13 +23,12 @@ from llamalab.files.tensor import Tensor, from_array, row_ranges, stored_rows
 from llamalab.files.writer import Pending, checked_dtype, write
 from llamalab.model.config import Config, with_choices
 from llamalab.model.engine import Engine
-from llamalab.model.families import config_from, read_config
+from llamalab.model.families import config_from, family_of, read_config
 from llamalab.model.reading import parts_of
 from llamalab.rope.from_gguf import FACTOR_TENSORS
 from llamalab.rope.to_gguf import rope_to_gguf
 
 STAND_IN = "Q8_0"  # for a type that only llama.cpp can write. Its blocks of 32 divide those of all the others
-READ_ROPE_TENSORS = ("llama", "granite", "granitemoe", "mistral3")  # in llama.cpp; and phi3, LongRoPE's
 
 
 def save(
@@ -142,10 +141,7 @@ def _rope_changes(file: GGUFFile, config: Config) -> tuple[dict[str, Any], dict[
         keys |= new_keys
         tensors = dict.fromkeys(FACTOR_TENSORS)
         tensors |= {name: from_array(name, array.astype(np.float32)) for name, array in arrays.items()}
-        is_read = config.architecture in READ_ROPE_TENSORS or (
-            config.architecture == "phi3" and isinstance(scaling, rope.LongRoPE)
-        )
-        if arrays and not is_read:
+        if arrays.keys() - family_of(config).rope_tensors:
             raise _cannot_record(config)
     keys = {prefix + key: value for key, value in keys.items()}
     if keys:  # read back what is about to be written

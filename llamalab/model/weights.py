@@ -11,6 +11,13 @@ from llamalab.files.reader import commonest_type
 from llamalab.files.tensor import Tensor
 
 Shapes = dict[str, tuple[int, ...]]
+# Matrices that share an input may be stored as one, each below the last.
+STACKS = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ffn_up": ("ffn_gate", "ffn_up"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 READ_ONLY = (
     "A model's weights cannot be assigned to. For a twin with other weights: "
     'model.with_weights({"blk.3.ffn_down.weight": array}).'

@@ -4,10 +4,10 @@ from llamalab._errors import LlamalabError, one_of
 from llamalab.files.tensor import BLOCKS, stored_bytes
 from llamalab.model.cache import cache_layout
 from llamalab.model.config import CACHE_TYPES, Config
+from llamalab.model.families import family_of
 
 ENGINES = {"llama.cpp": (*CACHE_TYPES, "q8_0"), "llamalab": tuple(CACHE_TYPES)}  # and the types of each
 BATCH = 512  # the tokens of one pass in llama.cpp, which need room beside a window
-ROLLING = ("gemma3",)  # where llama.cpp drops the keys that have left a window. It ignores others' windows
 
 
 def cache_types(config: Config, engine: str) -> tuple[str, ...]:
@@ -34,4 +34,4 @@ def cache_size(config: Config, context: int, cache_type: str, engine: str) -> in
 
 def rolls(config: Config, engine: str) -> bool:
     """Whether a block with a window reuses its slots. llamalab's does not, so that it can be cut back."""
-    return engine == "llama.cpp" and config.architecture in ROLLING
+    return engine == "llama.cpp" and family_of(config).rolling_cache

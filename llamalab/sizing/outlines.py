@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llamalab._errors import LlamalabError, as_path, brief
@@ -10,12 +10,12 @@ from llamalab.files.metadata import Metadata
 from llamalab.files.reader import GGUFFile, type_name
 from llamalab.files.tensor import BLOCKS, stored_bytes
 from llamalab.model.config import Config
-from llamalab.model.families import config_from, read_config
+from llamalab.model.families import config_from, file_shapes, read_config
 from llamalab.model.weights import Shapes
-from llamalab.sizing.hf_shapes import shape_from_config
 from llamalab.sizing.presets import PRESETS, SHAPES, spelled_out
-from llamalab.sizing.shapes import Shape, config_of, with_biases
+from llamalab.sizing.shapes import Shape, config_of, shape_of
 from llamalab.sources import hub, remote
+from llamalab.sources.hf_config import HFConfig
 from llamalab.sources.hf_json import is_json, read_json
 from llamalab.sources.locating import converted_path
 from llamalab.sources.opening import FileSource, as_file
@@ -81,9 +81,11 @@ def _of_preset(name: str) -> Outline:
 
 
 def _of_config(name: str, keys: Metadata) -> Outline:
-    shape, biased = shape_from_config(keys)
+    hf = HFConfig(keys)
+    shape = shape_of(hf)
+    shape = replace(shape, own_keys={**shape.own_keys, "context_length": hf.keys["context_length"]})
     config = config_of(shape, keys.file)
-    return Outline(name[:60], with_biases(shape.tensors(), biased), config, config.trained_context)
+    return Outline(name[:60], file_shapes(config, hf.tied, hf.biased), config, config.trained_context)
 
 
 def _open(source: FileSource) -> GGUFFile:

@@ -8,6 +8,7 @@ import gguf
 from llamalab.files.tensor import BLOCKS
 from llamalab.files.writer import FILE_TYPES, type_for
 from llamalab.model.config import Config
+from llamalab.model.families import family_of
 from llamalab.model.weights import Shapes
 
 RECIPES = {
@@ -41,7 +42,8 @@ def _mixture(shapes: Shapes, recipe: str, config: Config) -> dict[str, str]:
         return [found for block in names if (found := [name for name in block if name in shapes])]
 
     values = each_block("attn_v", "attn_qkv", "attn_qkv_gate")
-    if _is_70b(config) and usual == "Q4_K":  # eight heads share each value, so more bits cost little
+    if family_of(config).is_70b(config) and usual == "Q4_K":
+        # Eight heads share each value, so more bits cost little.
         types |= {name: "Q5_K" for block in values for name in block}
     for blocks in values, each_block("ffn_down", "ffn_down_exps", "ffn_down_shexp"):
         for index, block in enumerate(blocks):
@@ -58,12 +60,6 @@ def _gets_more_bits(index: int, blocks: int) -> bool:
     """The first eighth of the blocks, the last eighth, and every third one between."""
     first, last = blocks // 8, 7 * blocks // 8
     return not first <= index < last or (index - first) % 3 == 2
-
-
-def _is_70b(config: Config) -> bool:
-    """llama.cpp goes by the depth."""
-    is_llama = config.architecture == "llama" and config.kv_heads < config.heads
-    return config.blocks == 80 and (is_llama or config.architecture == "qwen2")
 
 
 def _that_fits(name: str, shape: tuple[int, ...], kind: str) -> str:

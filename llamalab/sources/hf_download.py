@@ -10,7 +10,7 @@ from llamalab._errors import LlamalabError
 from llamalab.files.disk import DiskError
 from llamalab.sources import hub
 from llamalab.sources.checkpoint import INDEX, WEIGHTS, Checkpoint, shard_names
-from llamalab.sources.hf_families import gguf_advice
+from llamalab.sources.hf_config import gguf_advice
 from llamalab.sources.hf_tokenizer import NAMED_TEMPLATES
 
 OPTIONAL_FILES = (

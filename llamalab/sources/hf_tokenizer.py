@@ -9,7 +9,7 @@ from gguf import TokenType
 from llamalab._errors import LlamalabError, brief, warn
 from llamalab.files.header import MAX_VALUES
 from llamalab.files.metadata import Metadata
-from llamalab.sources.hf_families import gguf_advice
+from llamalab.sources.hf_config import gguf_advice
 from llamalab.sources.hf_json import read_json, read_text
 from llamalab.text.splitting import DIGIT, GPT2, SPLITTERS
 from llamalab.text.vocabulary import MARKER, ROLES

@@ -87,7 +87,7 @@ def test_it_follows_an_edited_forward_pass_even_where_arrows_would_cross(monkeyp
         return see("blk.0.out", ops.add(x, ops.swiglu(ops.swiglu(a, b), c)))
 
     config = replace(tiny().config, architecture="mine")
-    monkeypatch.setitem(families.ARCHITECTURES, "mine", (families.LLAMA._replace(forward=forward), None))
+    monkeypatch.setitem(families.ARCHITECTURES, "mine", replace(families.llama.LLAMA, forward=forward))
     scene = tall_scene(Graph(config), 0)
     flows = sum(arrow.role == "flow" for arrow in scene.arrows)
     named = sum(shape.title.count(", with") for shape in scene.shapes)

@@ -8,9 +8,10 @@ import pytest
 
 import llamalab
 from llamalab import measure
+from llamalab.files.metadata import Metadata
 from llamalab.model.families import ARCHITECTURES
-from llamalab.sizing.hf_shapes import ARCHITECTURE_OF
 from llamalab.sizing.recipes import FORMATS
+from llamalab.sources.hf_config import HFConfig
 from tests.support import DATA, EVERY_MODEL, TINY, public, refused, tiny, tiny_path, write_gguf
 
 LLAMA_4 = {"model_type": "llama4_text", "hidden_size": 5120, "num_attention_heads": 40}
@@ -144,7 +145,9 @@ def test_a_config_counts_as_transformers_and_as_the_converted_file(tmp_path, cas
 
 
 def test_every_architecture_that_runs_has_a_counted_config():
-    assert {ARCHITECTURE_OF[case["config"]["model_type"]] for case in COUNTS} == set(ARCHITECTURES)
+    assert {HFConfig(Metadata(case["config"], "")).family.architecture for case in COUNTS} == set(
+        ARCHITECTURES
+    )
 
 
 @pytest.mark.parametrize(

@@ -109,8 +109,9 @@ def test_the_tokenizers_settings_carry_over(tmp_path, folder):
 
 FAULTS = {
     "'gemma2'.*not run here, even from a GGUF": lambda f: edit(f / "config.json", model_type="gemma2"),
-    "architecture qwen35": lambda f: edit(f / "config.json", model_type="qwen3_5"),
-    "context_length is 4294967296": lambda f: edit(f / "config.json", max_position_embeddings=2**32),
+    "max_position_embeddings .* is 4294967296": lambda f: edit(
+        f / "config.json", max_position_embeddings=2**32
+    ),
     r"freq_base is 1e\+39": lambda f: edit(f / "config.json", rope_parameters={"rope_theta": 1e39}),
     "epsilon is 1e-60": lambda f: edit(f / "config.json", rms_norm_eps=1e-60),
     "not valid Unicode": lambda f: edit(f / "tokenizer.json", added_tokens=[{"id": 0, "content": "\ud800"}]),

@@ -9,8 +9,6 @@ import pytest
 import safetensors.numpy
 
 import llamalab
-from llamalab.model.families import ARCHITECTURES
-from llamalab.sources.hf_families import KINDS, ONLY_AS_GGUF
 from tests.support import DATA, distance, refused
 
 FOLDER = DATA / "checkpoints"
@@ -60,10 +58,6 @@ def test_gpt2_as_it_was_first_saved(tmp_path):
 def test_a_gpt2_that_would_run_wrongly_is_refused(tmp_path, key, value, message):
     with refused(message):
         error(checkpoint("gpt2", tmp_path, **{key: value}))
-
-
-def test_a_gguf_is_advised_for_just_the_architectures_that_run():
-    assert {*ONLY_AS_GGUF.values(), *(kind.architecture for kind in KINDS.values())} == set(ARCHITECTURES)
 
 
 @pytest.mark.slow

@@ -1,50 +1,54 @@
-"""The architectures that run. Each has a forward pass, a list of tensors, and a few keys of its own."""
+"""The architectures that run. Each has one file here, which says all that is particular to it: see family.py.
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+mixture.py, common.py and lazy.py hold what several of them share.
+"""
+
+from collections.abc import Iterable, Mapping
 
 from llamalab._errors import LlamalabError, brief
-from llamalab.backends.operations import Value
 from llamalab.files.metadata import Metadata
 from llamalab.files.reader import GGUFFile
 from llamalab.files.tensor import Tensor
-from llamalab.model.config import BlockConfig, Config, all_but_every, changed_blocks, common_config
-from llamalab.model.families import gemma3, gpt2, llama, mixture, qwen35
-from llamalab.model.forward import forward
-from llamalab.model.steps import Pass
-from llamalab.model.weights import Shapes, gguf_name
+from llamalab.model.config import Config, all_but_every, changed_blocks, common_config
+from llamalab.model.families import (
+    gemma3,
+    gpt2,
+    granite,
+    llama,
+    mistral3,
+    mixture,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen35,
+    qwen35moe,
+    smollm3,
+)
+from llamalab.model.families.family import Family
+from llamalab.model.weights import STACKS, Shapes, gguf_name
 
 MOST_BLOCKS = 4096
 
-
-class Family(NamedTuple):
-    forward: Callable[[Pass], Value]
-    block_tensors: Callable[[Config, BlockConfig], Shapes]
-    other_tensors: Callable[[Config], Shapes] = lambda config: {}  # beside the embedding and the final norm
-
-
-LLAMA = Family(forward, llama.block_tensors)
-MIXTURE = Family(mixture.forward, mixture.block_tensors)  # any Llama whose file has experts
-
-# By `general.architecture`: the family, and what changes the common config into this architecture's.
-ARCHITECTURES: dict[str, tuple[Family, Callable[[Config, Metadata], Config]]] = {
-    "llama": (LLAMA, llama.llama),
-    "qwen2": (LLAMA, llama.qwen2),
-    "qwen3": (LLAMA, llama.qwen3),
-    "phi3": (LLAMA, llama.qwen2),
-    "granite": (LLAMA, llama.granite),
-    "smollm3": (LLAMA, llama.smollm3),
-    "mistral3": (LLAMA, llama.mistral3),
-    "granitemoe": (LLAMA, llama.granite),
-    "qwen3moe": (LLAMA, llama.qwen3),
-    "gpt2": (Family(gpt2.forward, gpt2.block_tensors, gpt2.other_tensors), llama.llama),
-    "gemma3": (Family(gemma3.forward, gemma3.block_tensors), gemma3.configure),
-    "qwen35": (Family(qwen35.forward, qwen35.block_tensors), qwen35.configure),
-}
+FAMILIES = (
+    llama.LLAMA,
+    qwen2.QWEN2,
+    qwen3.QWEN3,
+    phi3.PHI3,
+    granite.GRANITE,
+    smollm3.SMOLLM3,
+    mistral3.MISTRAL3,
+    granite.GRANITE_MOE,
+    qwen3.QWEN3_MOE,
+    gpt2.GPT2,
+    gemma3.GEMMA3,
+    qwen35.QWEN35,
+    qwen35moe.QWEN35_MOE,
+)
+ARCHITECTURES = {family.architecture: family for family in FAMILIES}
 
 
 def family_of(config: Config) -> Family:
-    return MIXTURE if config.experts else ARCHITECTURES[config.architecture][0]
+    return ARCHITECTURES[config.architecture]
 
 
 def tensor_shapes(config: Config, tied: bool) -> Shapes:
@@ -64,10 +68,31 @@ def tensor_shapes(config: Config, tied: bool) -> Shapes:
     return {gguf_name(name): shape for name, shape in shapes.items()}
 
 
+def file_shapes(config: Config, tied: bool, biased: Iterable[str] = ()) -> Shapes:
+    """The tensors as llama.cpp expects them in a file: with the family's biases, and its matrices stacked.
+
+    `biased` names more of a block's matrices that have a bias.
+    """
+    family, shapes = family_of(config), tensor_shapes(config, tied)
+    endings = tuple(f".{layer}.weight" for layer in (*family.biased, *biased))
+    shapes |= {
+        name.removesuffix("weight") + "bias": shape[:1]
+        for name, shape in shapes.items()
+        if name.endswith(endings)
+    }
+    stack_of = {part: stack for stack in family.stacks for part in STACKS[stack]}
+    stacked: Shapes = {}
+    for name, (rows, *rest) in shapes.items():
+        whole = ".".join(stack_of.get(word, word) for word in name.split("."))
+        rows_above = stacked[whole][0] if whole in stacked else 0
+        stacked[whole] = (rows_above + rows, *rest)
+    return stacked
+
+
 def config_from(metadata: Metadata, vocabulary: int, tensors: Mapping[str, Tensor] | None = None) -> Config:
     """From a GGUF file's keys. Of its `tensors`, only RoPE's factors are read."""
     tensors, architecture = tensors or {}, _runnable_architecture(metadata)
-    keys, (family, configure) = metadata.under(architecture), ARCHITECTURES[architecture]
+    keys, family = metadata.under(architecture), ARCHITECTURES[architecture]
     blocks = keys.count("block_count") - keys.count(
         "nextn_predict_layers", 0, least=0
     )  # without draft blocks
@@ -75,9 +100,9 @@ def config_from(metadata: Metadata, vocabulary: int, tensors: Mapping[str, Tenso
         raise LlamalabError(f"{keys.label('block_count')} makes {blocks} blocks, not 1 to {MOST_BLOCKS}.")
     config = common_config(metadata, tensors, vocabulary, blocks)
     windowed = all_but_every(keys, "attention.sliding_window_pattern", 0, blocks)
-    config = configure(changed_blocks(config, [not flag for flag in windowed], window=0), keys)
+    config = family.configure(changed_blocks(config, [not flag for flag in windowed], window=0), keys)
     if keys.count("expert_count", 0, least=0):
-        if family is not LLAMA:
+        if not family.may_have_experts:
             raise _refusal(metadata, f"is a {architecture} model with experts, which is not supported.")
         config = mixture.configure(config, keys, stacked="blk.0.ffn_gate_up_exps.weight" in tensors)
     return config

@@ -11,7 +11,9 @@ from dataclasses import replace
 from llamalab.backends.operations import Value
 from llamalab.files.metadata import Metadata
 from llamalab.model.config import BlockConfig, Config, all_but_every, changed_blocks
-from llamalab.model.families import llama
+from llamalab.model.families import common, llama
+from llamalab.model.families.family import Family, Keys, ModelType
+from llamalab.model.families.lazy import LazyTensor
 from llamalab.model.forward import attention
 from llamalab.model.steps import Pass
 from llamalab.model.weights import Shapes
@@ -66,3 +68,63 @@ def configure(config: Config, keys: Metadata) -> Config:
         embedding_scale=math.sqrt(config.dim),
         logit_softcap=keys.real("final_logit_softcapping", 0.0, least=0),
     )
+
+
+# From a Hugging Face checkpoint
+
+NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+DEFAULTS = llama.DEFAULTS | {
+    "vocab_size": 262_208, "intermediate_size": 9216, "num_hidden_layers": 26, "num_key_value_heads": 4,
+    "query_pre_attn_scalar": 256, "sliding_window": 4096, "tie_word_embeddings": True,
+}  # fmt: skip
+
+
+def gguf_keys(hf: Metadata) -> Keys:
+    usual = common.periodic(hf.count("sliding_window_pattern", 6), hf.count("num_hidden_layers"))
+    local = common.blocks_of_type(hf, "sliding_attention", usual)
+    keys = common.window_keys(hf, local)
+    if keys and (period := common.period_of(local, 6)):
+        keys["attention.sliding_window_pattern"] = period
+    if cap := hf.real("final_logit_softcapping", 0, least=0):
+        keys["final_logit_softcapping"] = cap
+    return keys
+
+
+def transform(layer: str, tensor: LazyTensor, config: Config, hf: Metadata) -> LazyTensor:
+    if layer.endswith("_norm"):  # transformers multiplies by 1 + weight
+        tensor = tensor.map(lambda weight: weight + 1)
+    if layer == "attn_q_norm":
+        # GGUF has no key for the scale of the scores. In every released size it is the one that `configure`
+        # assumes. For any other, scaling the queries by the ratio has the same effect.
+        ratio = hf.real("query_pre_attn_scalar", above=0) ** -0.5 / config.attention_scale
+        tensor = tensor.map(lambda weight: weight * ratio)
+    return tensor
+
+
+CHECKPOINT = ModelType(
+    naming=llama.naming_with(NAMES),
+    defaults=DEFAULTS,
+    gguf_keys=gguf_keys,
+    transform=transform,
+    supported={
+        "hidden_activation": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast"),
+        "attn_logit_softcapping": (None,),
+        "use_bidirectional_attention": (False,),
+    },
+    sliding_rope=True,
+)
+
+GEMMA3 = Family(
+    architecture="gemma3",
+    forward=forward,
+    block_tensors=block_tensors,
+    configure=configure,
+    model_types={"gemma3_text": CHECKPOINT},
+    vision_types={"gemma3": True},
+    activation="gelu",
+    rolling_cache=True,
+)

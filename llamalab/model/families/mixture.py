@@ -1,4 +1,4 @@
-"""A mixture of experts (MoE): Mixtral, Qwen3 MoE and Granite MoE.
+"""A mixture of experts (MoE): what Mixtral and the mixtures of Granite, Qwen3 and Qwen3.5 have in common.
 
 It is a Llama with many feed-forward networks in each block. For each token, a *router* chooses a few of these
 *experts*, and only their weights are read. So the model has many parameters, and few that are active.
@@ -9,8 +9,9 @@ from dataclasses import replace
 from llamalab._errors import LlamalabError
 from llamalab.backends.operations import Value
 from llamalab.files.metadata import Metadata
-from llamalab.model.config import BlockConfig, Config, Experts
-from llamalab.model.families.llama import attention_tensors, swiglu_tensors
+from llamalab.model.config import Config, Experts
+from llamalab.model.families.common import swiglu_tensors
+from llamalab.model.families.family import Keys
 from llamalab.model.forward import attention
 from llamalab.model.steps import Pass
 from llamalab.model.weights import Shapes
@@ -38,13 +39,16 @@ def forward(run: Pass) -> Value:
 
 
 def experts(run: Pass, index: int, h: Value) -> Value:
-    ops, see, at, block, sizes = (
-        run.ops,
-        run.see,
-        f"blk.{index}.",
-        run.weights.blocks[index],
-        run.config.experts,
-    )
+    mixed = routed_experts(run, index, h)
+    if run.config.experts and run.config.experts.shared_ffn_dim:
+        return run.ops.add(mixed, shared_expert(run, index, h))
+    return mixed
+
+
+def routed_experts(run: Pass, index: int, h: Value) -> Value:
+    """The weighted sum of the experts that the router chooses for each token."""
+    ops, see, at = run.ops, run.see, f"blk.{index}."
+    block, sizes = run.weights.blocks[index], run.config.experts
     assert sizes
     scores = see(at + "router_scores", run.linear(h, block.ffn_gate_inp))  # (tokens, experts)
     chosen = see(at + "router_choice", ops.top_k(scores, sizes.used))  # (tokens, used)
@@ -58,21 +62,23 @@ def experts(run: Pass, index: int, h: Value) -> Value:
         gate, up = (ops.expert_matmul(for_all, w, chosen) for w in (block.ffn_gate_exps, block.ffn_up_exps))
     hidden = see(at + "ffn_hidden", ops.swiglu(see(at + "ffn_gate", gate), see(at + "ffn_up", up)))
     outputs = see(at + "ffn_experts", ops.expert_matmul(hidden, block.ffn_down_exps, chosen))
-    mixed = ops.expert_mix(shares, outputs)  # (tokens, used, dim) -> (tokens, dim)
-
-    if not sizes.shared_ffn_dim:
-        return mixed
-    hidden = ops.swiglu(run.linear(h, block.ffn_gate_shexp), run.linear(h, block.ffn_up_shexp))
-    return ops.add(mixed, see(at + "ffn_shared", run.linear(hidden, block.ffn_down_shexp)))
+    return ops.expert_mix(shares, outputs)  # (tokens, used, dim) -> (tokens, dim)
 
 
-def block_tensors(config: Config, block: BlockConfig) -> Shapes:
+def shared_expert(run: Pass, index: int, h: Value) -> Value:
+    """An ordinary feed-forward network, which every token uses."""
+    block = run.weights.blocks[index]
+    hidden = run.ops.swiglu(run.linear(h, block.ffn_gate_shexp), run.linear(h, block.ffn_up_shexp))
+    return run.see(f"blk.{index}.ffn_shared", run.linear(hidden, block.ffn_down_shexp))
+
+
+def expert_tensors(config: Config) -> Shapes:
     dim, sizes = config.dim, config.experts
     assert sizes
     one = swiglu_tensors(dim, sizes.ffn_dim, "_exps")
     if sizes.stacked:
         one = {"ffn_gate_up_exps": (2 * sizes.ffn_dim, dim), "ffn_down_exps": one["ffn_down_exps"]}
-    shapes = attention_tensors(config) | {"ffn_norm": (dim,), "ffn_gate_inp": (sizes.total, dim)}
+    shapes: Shapes = {"ffn_gate_inp": (sizes.total, dim)}  # the router
     shapes |= {name: (sizes.total, *shape) for name, shape in one.items()}
     return shapes | (swiglu_tensors(dim, sizes.shared_ffn_dim, "_shexp") if sizes.shared_ffn_dim else {})
 
@@ -84,3 +90,21 @@ def configure(config: Config, keys: Metadata, stacked: bool) -> Config:
     ffn_dim = keys.count("expert_feed_forward_length", 0, least=0) or config.ffn_dim
     shared_ffn_dim = keys.count("expert_shared_feed_forward_length", 0, least=0)
     return replace(config, experts=Experts(total, used, ffn_dim, shared_ffn_dim, stacked))
+
+
+# From a Hugging Face checkpoint
+
+NAMES = {
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.*.gate_proj": "ffn_gate_exps",
+    "mlp.experts.*.up_proj": "ffn_up_exps",
+    "mlp.experts.*.down_proj": "ffn_down_exps",
+    # transformers 5 can also save all of a block's experts in two tensors.
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
+}
+
+
+def gguf_keys(hf: Metadata) -> Keys:
+    total = hf.count("num_experts" if "num_experts" in hf else "num_local_experts")
+    return {"expert_count": total, "expert_used_count": hf.count("num_experts_per_tok")}

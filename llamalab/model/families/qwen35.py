@@ -4,18 +4,31 @@ The others have a gated DeltaNet, a kind of linear attention. In place of a KV c
 text, each head has one matrix of a fixed size: a recurrent state, which every token rewrites.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
+from llamalab._errors import LlamalabError
 from llamalab.backends.operations import Value
 from llamalab.files.metadata import Metadata
 from llamalab.model.config import BlockConfig, Config, DeltaNet, all_but_every, changed_blocks
-from llamalab.model.families.llama import attention_tensors, swiglu_tensors
+from llamalab.model.families import common, llama
+from llamalab.model.families.family import Family, Keys, ModelType
+from llamalab.model.families.lazy import LazyTensor
 from llamalab.model.forward import attention
 from llamalab.model.steps import Pass, RopeRows
 from llamalab.model.weights import Shapes
 
 
-def forward(run: Pass) -> Value:
+def swiglu(run: Pass, index: int, h: Value) -> Value:
+    see, at, block = run.see, f"blk.{index}.", run.weights.blocks[index]
+    gate = see(at + "ffn_gate", run.linear(h, block.ffn_gate))  # (tokens, ffn_dim)
+    up = see(at + "ffn_up", run.linear(h, block.ffn_up))
+    return run.linear(see(at + "ffn_hidden", run.ops.swiglu(gate, up)), block.ffn_down)
+
+
+def forward(run: Pass, feed_forward: Callable[[Pass, int, Value], Value] = swiglu) -> Value:
     config, weights, ops, see, eps = run.config, run.weights, run.ops, run.see, run.config.norm_eps
 
     x = see("embed", ops.embed(weights.token_embd, run.inputs["ids"]))
@@ -28,9 +41,7 @@ def forward(run: Pass) -> Value:
         x = see(at + "mid", ops.add(x, see(at + "attn_out", h)))
 
         h = see(at + "ffn_norm", ops.rmsnorm(x, block.post_attention_norm, eps))
-        gate, up = (see(at + name, run.linear(h, getattr(block, name))) for name in ("ffn_gate", "ffn_up"))
-        h = see(at + "ffn_hidden", ops.swiglu(gate, up))
-        x = see(at + "out", ops.add(x, see(at + "ffn_out", run.linear(h, block.ffn_down))))
+        x = see(at + "out", ops.add(x, see(at + "ffn_out", feed_forward(run, index, h))))
 
     h = see("output_norm", ops.rmsnorm(run.wanted_rows(x), weights.output_norm, eps))
     return see("logits", run.linear(h, weights.output))
@@ -80,6 +91,11 @@ def gated_deltanet(run: Pass, index: int, h: Value) -> Value:
 
 
 def block_tensors(config: Config, block: BlockConfig) -> Shapes:
+    return mixing_tensors(config, block) | common.swiglu_tensors(config.dim, config.ffn_dim)
+
+
+def mixing_tensors(config: Config, block: BlockConfig) -> Shapes:
+    """All of a block's tensors that come before its feed-forward network."""
     dim, sizes = config.dim, config.deltanet
     assert sizes
     heads, inner = sizes.heads, sizes.heads * sizes.head_size
@@ -88,9 +104,8 @@ def block_tensors(config: Config, block: BlockConfig) -> Shapes:
         "ssm_beta": (heads, dim), "ssm_alpha": (heads, dim), "ssm_conv1d": (sizes.channels, sizes.taps),
         "ssm_dt.bias": (heads,), "ssm_a": (heads,), "ssm_norm": (sizes.head_size,), "ssm_out": (dim, inner),
     }  # fmt: skip
-    full = attention_tensors(config) | {"attn_q": (2 * config.heads * config.head_size, dim)}
-    ffn = {"post_attention_norm": (dim,)} | swiglu_tensors(dim, config.ffn_dim)
-    return (deltanet if block.recurrent else full) | ffn
+    full = common.attention_tensors(config) | {"attn_q": (2 * config.heads * config.head_size, dim)}
+    return (deltanet if block.recurrent else full) | {"post_attention_norm": (dim,)}
 
 
 def configure(config: Config, keys: Metadata) -> Config:
@@ -99,3 +114,95 @@ def configure(config: Config, keys: Metadata) -> Config:
     heads = keys.count("ssm.group_count"), keys.count("ssm.time_step_rank")
     sizes = DeltaNet(*heads, keys.count("ssm.state_size"), keys.count("ssm.conv_kernel", least=2))
     return replace(config, pairing="half", qk_norm=True, deltanet=sizes)
+
+
+# From a Hugging Face checkpoint
+
+NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+}
+DEFAULTS = llama.DEFAULTS | {
+    "vocab_size": 248_320, "intermediate_size": 12_288, "num_key_value_heads": 4, "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+}  # fmt: skip
+
+
+def gguf_keys(hf: Metadata) -> Keys:
+    head_size = hf.count("linear_key_head_dim")
+    key_heads, value_heads = hf.count("linear_num_key_heads"), hf.count("linear_num_value_heads")
+    if hf.count("linear_value_head_dim") != head_size:
+        raise LlamalabError(f"{hf.file} has DeltaNet keys and values of two sizes, which is not supported.")
+    if value_heads % key_heads:
+        raise LlamalabError(
+            f"{hf.file} has {value_heads} value heads, which cannot share {key_heads} key heads."
+        )
+    sections = common.rope_scheme(hf).items("mrope_section", int, default=[11, 11, 10])
+    keys: Keys = {
+        "rope.dimension_sections": [*sections, 0, 0, 0, 0][:4],  # for images. llama.cpp needs four numbers
+        "ssm.conv_kernel": hf.count("linear_conv_kernel_dim"),
+        "ssm.state_size": head_size,
+        "ssm.group_count": key_heads,
+        "ssm.time_step_rank": value_heads,
+        "ssm.inner_size": value_heads * head_size,
+    }
+    usual = common.periodic(hf.count("full_attention_interval", 4), hf.count("num_hidden_layers"))
+    recurrent = common.blocks_of_type(hf, "linear_attention", usual)
+    if period := common.period_of(recurrent, 4):
+        return keys | {"full_attention_interval": period}
+    return keys | {"attention.recurrent_layers": recurrent}
+
+
+def transform(layer: str, tensor: LazyTensor, config: Config, hf: Metadata) -> LazyTensor:
+    sizes = config.deltanet
+    assert sizes
+
+    def deal_value_heads(indices: np.ndarray) -> np.ndarray:
+        """In transformers, neighbouring value heads share a key head. In GGUF, head j uses j % key_heads."""
+        grouped = indices.reshape(sizes.key_heads, sizes.heads // sizes.key_heads, -1)
+        return grouped.swapaxes(0, 1).ravel()
+
+    def deal_only_values(channels: np.ndarray) -> np.ndarray:
+        queries_and_keys, values = np.split(channels, [2 * sizes.key_heads * sizes.head_size])
+        return np.concatenate([queries_and_keys, deal_value_heads(values)])
+
+    if layer.endswith("_norm") and layer != "ssm_norm":  # transformers multiplies by 1 + weight
+        return tensor.map(lambda weight: weight + 1)
+    if layer == "ssm_a":  # the checkpoint has the logarithm of the rate of decay
+        tensor = tensor.map(lambda logarithm: -np.exp(logarithm))
+    if layer == "ssm_conv1d" and tensor.shape[1:] == (1, sizes.taps):
+        tensor = tensor.map(lambda filters: filters[:, 0], (tensor.shape[0], sizes.taps))
+    if layer in ("attn_qkv", "ssm_conv1d"):
+        return tensor.reorder_rows(deal_only_values)
+    if layer in ("attn_gate", "ssm_beta", "ssm_alpha", "ssm_dt", "ssm_a"):
+        return tensor.reorder_rows(deal_value_heads)
+    if layer == "ssm_out" and len(tensor.shape) == 2:
+        return tensor.reorder_columns(deal_value_heads)
+    return tensor
+
+
+CHECKPOINT = ModelType(
+    naming=llama.naming_with(NAMES),
+    defaults=DEFAULTS,
+    gguf_keys=gguf_keys,
+    transform=transform,
+    partial_rope=True,
+)
+
+QWEN35 = Family(
+    architecture="qwen35",
+    forward=forward,
+    block_tensors=block_tensors,
+    configure=configure,
+    model_types={"qwen3_5_text": CHECKPOINT},
+    vision_types={"qwen3_5": False},
+)
