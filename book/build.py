@@ -11,6 +11,7 @@ from pathlib import Path
 import nbformat
 from sphinx.cmd.build import build_main
 
+from llamalab.course.syllabus import PARTS
 from llamalab.widgets import pages as figures
 from llamalab.widgets.base import SNAPSHOT
 
@@ -18,7 +19,6 @@ BOOK = Path(__file__).resolve().parent
 ROOT = BOOK.parent
 README = ROOT / "README.md"
 BOOK_SNAPSHOT = "A snapshot. To use it, open this lesson with the command “llamalab lab”."
-PARTS = {"Part one: how a model runs": range(15), "Part two: how engines go further": range(15, 100)}
 
 
 def linked_pages(page: Path, after: str = "") -> list[Path]:
@@ -91,8 +91,8 @@ def gather(stage: Path) -> None:
                 (stage / name(other)).write_bytes(b"---\norphan: true\n---\n" + other.read_bytes())
 
     front = README.read_text(encoding="utf-8")
-    for caption, numbers in PARTS.items():
-        front += contents(caption, [name(lesson) for lesson in lessons if int(lesson.name[:2]) in numbers])
+    for caption, part in PARTS.items():
+        front += contents(caption, [f"notebooks/{lesson.file_name}" for lesson in part])
     front += contents("Manual", [*map(name, pages), "source"])
     (stage / "index.md").write_text(front, encoding="utf-8")
     (stage / "source.md").write_text(source_index(), encoding="utf-8")

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all",
         action="store_true",
-        help=f"also get the models of lessons 18 and 20, {size_text(sum(EXTRA_MODELS.values()))} more",
+        help=f"also get the other models that part two loads, {size_text(sum(EXTRA_MODELS.values()))} more",
     )
     parser.epilog = (
         "The models go to LLAMALAB_HOME, and are made readable by other users. What is there already is "

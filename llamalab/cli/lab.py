@@ -11,13 +11,14 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+from llamalab import course
 from llamalab._errors import LlamalabError, as_path
+from llamalab.course.syllabus import FIRST_LESSON
 from llamalab.files.disk import DiskError, atomic, writing_in
 from llamalab.sources.storage import say
 
 DEFAULT_FOLDER = "llamalab-lessons"
-FIRST_LESSON = "01-first-words.ipynb"  # 00 is optional
-RELEASES = Path(__file__).with_name("released_lessons.json")  # {version: {lesson: its SHA-256}}
+RELEASES = Path(course.__file__).with_name("released_lessons.json")  # {version: {lesson: its SHA-256}}
 RECEIPT = ".llamalab-lessons.json"  # in the learner's folder: {lesson: its SHA-256 when it was copied}
 SWITCHES = ("--no-browser", "--allow-root", "--debug")  # JupyterLab's commonest options that take no value
 
@@ -130,7 +131,7 @@ def execute(arguments: argparse.Namespace) -> int:
     command = [sys.executable, "-m", "jupyterlab", *arguments.passed_on]
     for name, value in {
         "ServerApp.root_dir": folder,
-        "LabApp.default_url": f"/lab/tree/{FIRST_LESSON}",
+        "LabApp.default_url": f"/lab/tree/{FIRST_LESSON.file_name}",
     }.items():
         if not any(word.startswith((f"--{name}", "--notebook-dir")) for word in arguments.passed_on):
             command.append(f"--{name}={value}")

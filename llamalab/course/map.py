@@ -1,12 +1,17 @@
 """The path from a prompt to the next token, with the lessons that open each piece, and part two beneath."""
 
+import textwrap
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from llamalab._errors import LlamalabError, brief
-from llamalab.drawing.sketch import Sketch
+from llamalab.course.syllabus import LESSONS, PARTS, Topic
+from llamalab.drawing.sketch import Box, Sketch
 from llamalab.model.config import Config
 from llamalab.model.model import Model
+
+LETTERS_PER_EM = 1.6  # of the small text in a box
 
 
 def course_map(config: Config | Model, *, ax: Axes | None = None) -> Figure:
@@ -15,18 +20,21 @@ def course_map(config: Config | Model, *, ax: Axes | None = None) -> Figure:
     if not isinstance(config, Config):
         raise LlamalabError(f"Expected a model from llamalab.load(), or its config, not {brief(config)}.")
     differences = _differences(config)
+    part_one, part_two = PARTS
     sketch = Sketch(61, 36 + 1.2 * len(differences), ax)
-    sketch.label(0, 0, "Part one: how a model runs", ha="left", va="top", weight="bold")
-    inside = "05 The forward pass\n06 Attention and the KV cache\n07 RoPE   08 Stretching RoPE"
-    tokenizer = sketch.box(5, 5, 8, 7, "Tokenizer", "03 Tokens", color="green")
-    model = sketch.box(18.5, 5, 18.5, 7, f"Model: {config.blocks} blocks", inside)
-    sampler = sketch.box(44, 5, 11, 7, "Sampler", "04 Live\ngeneration", color="orange")
-    stored = "02 Inside a GGUF file\n09 F16 versus F32\n10 Quantisation"
-    weights = sketch.box(0, 17, 18, 7, "The weights", stored, color="grey")
-    hardware = sketch.box(
-        20.5, 17, 18, 7, "The hardware", "11 The speed limit\n12 Kernels on the GPU", color="grey"
-    )
-    sketch.box(44, 17, 17, 7, "All of it", "13 Bug clinic\n14 Your own engine", color="purple")
+
+    def box(x: float, y: float, width: float, height: float, title: str, topic: Topic, color: str) -> Box:
+        labels = [lesson.label for lesson in LESSONS if lesson.topic == topic]
+        lines = [textwrap.fill(label, int(width * LETTERS_PER_EM)) for label in labels]
+        return sketch.box(x, y, width, height, title, "\n".join(lines), color=color)
+
+    sketch.label(0, 0, part_one, ha="left", va="top", weight="bold")
+    tokenizer = box(5, 5, 8, 7, "Tokenizer", "tokenizer", "green")
+    model = box(18.5, 5, 18.5, 7, f"Model: {config.blocks} blocks", "model", "blue")
+    sampler = box(44, 5, 11, 7, "Sampler", "sampler", "orange")
+    weights = box(0, 17, 18, 7, "The weights", "weights", "grey")
+    hardware = box(20.5, 17, 18, 7, "The hardware", "hardware", "grey")
+    box(44, 17, 17, 7, "All of it", "everything", "purple")
     sketch.arrow((0, 8.5), tokenizer.left, label="prompt")
     sketch.arrow(tokenizer.right, model.left, label="token\nids")
     sketch.arrow(model.right, sampler.left, label=f"{config.vocabulary:,}\nlogits")
@@ -36,12 +44,10 @@ def course_map(config: Config | Model, *, ax: Axes | None = None) -> Figure:
     sketch.arrow(weights.top, (9, 14.5), (24, 14.5), (24, 12))
     sketch.arrow(hardware.top, (29.5, 12))
     sketch.line((0, 26), (61, 26), color="grey", ls=":")
-    sketch.label(0, 28, "Part two: how engines go further", ha="left", weight="bold")
-    sketch.box(0, 30, 18, 5.4, "Longer texts", "15 Long texts\n16 Flash attention")
-    sketch.box(
-        21.5, 30, 18, 5.4, "More from each pass", "17 Many at once\n18 Speculative decoding", color="orange"
-    )
-    sketch.box(43, 30, 18, 5.4, "Changing the model", "19 Steering\n20 From GPT-2 to today", color="purple")
+    sketch.label(0, 28, part_two, ha="left", weight="bold")
+    box(0, 30, 18, 5.4, "Longer texts", "longer texts", "blue")
+    box(21.5, 30, 18, 5.4, "More from each pass", "throughput", "orange")
+    box(43, 30, 18, 5.4, "Changing the model", "changes", "purple")
     if differences:
         sketch.note(0, 36.2, "\n".join(differences), ha="left", va="top")
     return sketch.figure

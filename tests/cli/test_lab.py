@@ -55,7 +55,7 @@ def run(mine, capsys):
 
 def test_a_new_folder_gets_every_lesson_with_no_fuss(mine, run):
     assert run() == run() == []
-    assert contents(mine) == contents(ROOT / "notebooks") and (mine / lab.FIRST_LESSON).exists()
+    assert contents(mine) == contents(ROOT / "notebooks") and (mine / lab.FIRST_LESSON.file_name).exists()
 
 
 @pytest.mark.parametrize("known_by", ["the release's hashes", "the receipt"])

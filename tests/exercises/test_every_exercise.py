@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from llamalab import exercises
-from llamalab.exercises.checker.catalog import declared, lesson_modules
+from llamalab.exercises.checker.catalog import declared
 from tools.run_lessons import NOTEBOOKS
 
 ALL = list(declared())
@@ -50,9 +50,3 @@ def test_the_notebook_holds_this_starter_and_checks_it(lesson, exercise):
     code = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
     assert exercise.starter.strip() in code
     assert f'exercises.check("{exercise.name}", {exercise.name})' in code
-
-
-def test_each_module_has_its_lessons_title():
-    for number, module in lesson_modules():
-        (path,) = NOTEBOOKS.glob(f"{number}-*.ipynb")
-        assert nbformat.read(path, 4).cells[0].source.startswith(f"# {module.TITLE}\n")

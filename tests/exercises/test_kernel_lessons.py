@@ -14,6 +14,7 @@ from llamalab.course.lessons.kernel_sums import sum_squares, tree_sum
 from llamalab.course.lessons.lesson11 import q8_matvec
 from llamalab.course.lessons.lesson12 import row_matvec, warp_matvec
 from llamalab.exercises import gpu
+from llamalab.kernel_runner import launching
 from llamalab.kernel_runner.compilable import refuse_uncompilable
 from llamalab.plots.warps import ladder_reads
 from tests.support import python, random_matrix, refused, tiny
@@ -112,9 +113,9 @@ def f(x, out):
 @pytest.mark.parametrize("card", [False, True], ids=["simulator", "beside a card"])
 @pytest.mark.parametrize("dodge", DODGES)
 def test_a_right_result_is_refused_if_the_threads_do_not_share_the_work(dodge, card, monkeypatch):
-    launch = gpu.launching.launch  # the card's part is played by the simulator, whose count is then unused
-    monkeypatch.setattr("llamalab.kernel_runner.launching.has_gpu", lambda: card)
-    monkeypatch.setattr("llamalab.kernel_runner.launching.launch", lambda *given: launch(*given, simulate=True))
+    launch = launching.launch  # the card's part is played by the simulator, whose count is then unused
+    monkeypatch.setattr(launching, "has_gpu", lambda: card)
+    monkeypatch.setattr(launching, "launch", lambda *given: launch(*given, simulate=True))
     verdict = exercises.check(dodge.partition(":")[0], typed(DODGES[dodge]))
     assert verdict.status == "failed" and "WorkNotShared" in verdict.message
     assert verdict.message.startswith(("One thread loops", "The additions are made one after"))
@@ -267,7 +268,7 @@ def test_a_hang_or_a_crash_spoils_nothing(monkeypatch):
     with refused("has ended"):
         gpu.launch(typed("import os\ndef f(): os._exit(1)"), 1, 1, simulate=True)
     with monkeypatch.context() as patch, refused("Does every loop end"):
-        patch.setattr("llamalab.kernel_runner.launching.PATIENCE", 0.5)
+        patch.setattr(launching, "PATIENCE", 0.5)
         gpu.launch(typed("def f():\n    while True: pass"), 1, 1, simulate=True)
     gpu.launch(fill, 1, 2, out)
     assert out.tolist() == [7, 7]

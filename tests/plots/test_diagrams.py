@@ -4,7 +4,9 @@ import matplotlib
 import pytest
 
 from llamalab import LlamalabError, plots
+from llamalab.course.syllabus import LESSONS
 from llamalab.plots.diagrams import diagram_names
+from tests.support import tiny
 
 
 def misplaced_text(figure):
@@ -24,6 +26,19 @@ def misplaced_text(figure):
 @pytest.mark.parametrize("name", diagram_names())
 def test_every_diagram_is_drawn_with_its_text_in_the_clear(name):
     assert misplaced_text(plots.diagram(name)) == []
+
+
+def test_the_course_map_has_every_lesson_after_the_introductions_inside_a_box():
+    figure = plots.course_map(tiny())
+    assert misplaced_text(figure) == []
+    (ax,) = figure.axes
+    boxes = [patch.get_window_extent() for patch in ax.patches]
+    in_boxes = [
+        " ".join(text.get_text().split())
+        for text in ax.texts
+        if any(box.count_contains(text.get_window_extent().corners()) == 4 for box in boxes)
+    ]
+    assert [lesson.number for lesson in LESSONS if lesson.label not in " ".join(in_boxes)] == ["00", "01"]
 
 
 def test_a_diagram_grows_with_the_font_and_shrinks_to_fit_small_axes():

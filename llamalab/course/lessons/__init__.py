@@ -1,1 +1,1 @@
-"""`lesson07.py` has lesson 07's `EXERCISES`, and the `TITLE` that grading knows it by."""
+"""The lessons' exercises. `lesson07.py` has lesson 07's, in `EXERCISES`."""

@@ -122,5 +122,4 @@ def log_of_product(probabilities):
     },
 )
 
-TITLE = "00 · The maths you need"
 EXERCISES = [COSINE_SIMILARITY, UNIT_ROWS, LOG_OF_PRODUCT]

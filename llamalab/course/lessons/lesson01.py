@@ -192,5 +192,4 @@ def greedy(model, ids, max_tokens):
     },
 )
 
-TITLE = "01 · First words"
 EXERCISES = [SOFTMAX, GREEDY]

@@ -145,5 +145,4 @@ def aligned(offset, alignment):
     },
 )
 
-TITLE = "02 · Inside a GGUF file"
 EXERCISES = [READ_HEADER, COUNT_PARAMETERS, ALIGNED]

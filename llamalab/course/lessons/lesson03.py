@@ -197,5 +197,4 @@ def whole_characters(chunks):
     },
 )
 
-TITLE = "03 · Tokens"
 EXERCISES = [MERGE_ONCE, WHOLE_CHARACTERS]

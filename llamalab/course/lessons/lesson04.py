@@ -248,5 +248,4 @@ def stop_at(pieces, stop):
     },
 )
 
-TITLE = "04 · Live generation"
 EXERCISES = [TOP_P, MIN_P, STOP_AT]

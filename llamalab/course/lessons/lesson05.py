@@ -125,5 +125,4 @@ def swiglu(gate, up):
     atol=1e-5,
 )
 
-TITLE = "05 · The forward pass"
 EXERCISES = [RMSNORM, SWIGLU]

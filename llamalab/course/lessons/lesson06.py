@@ -281,5 +281,4 @@ def cache_bytes(config, bytes_per_number):
     },
 )
 
-TITLE = "06 · Attention and the KV cache"
 EXERCISES = [CAUSAL_ATTENTION, ATTENTION_MIX, ATTENTION_SCORES, CACHE_BYTES]

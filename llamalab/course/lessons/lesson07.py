@@ -206,5 +206,4 @@ def half_to_adjacent(weight, heads):
     },
 )
 
-TITLE = "07 · RoPE"
 EXERCISES = [ROPE_TABLES, ROTATE, HALF_TO_ADJACENT]

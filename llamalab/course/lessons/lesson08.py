@@ -165,5 +165,4 @@ def recover_scaling(divisors, frequencies):
     rtol=1e-3,
 )
 
-TITLE = "08 · Stretching RoPE"
 EXERCISES = [LLAMA3_BANDS, RECOVER_SCALING]

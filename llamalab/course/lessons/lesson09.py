@@ -134,5 +134,4 @@ def weight_bytes(shapes, bits):
     },
 )
 
-TITLE = "09 · F16 versus F32"
 EXERCISES = [DECODE_HALF, WEIGHT_BYTES]

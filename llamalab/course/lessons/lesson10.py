@@ -153,5 +153,4 @@ def unpack_q4_0(block):
     rtol=1e-3,  # lets the product be rounded to F16
 )
 
-TITLE = "10 · Quantisation"
 EXERCISES = [PACK_Q8_0, UNPACK_Q4_0]

@@ -152,5 +152,4 @@ def q8_matvec(scales, numbers, x):
     },
 )
 
-TITLE = "11 · The speed limit"
 EXERCISES = [SPEED_LIMIT, Q8_MATVEC]

@@ -158,5 +158,4 @@ def warp_matvec(weight, x, out):
     },
 )
 
-TITLE = "12 · Kernels on the GPU"
 EXERCISES = [TIMES_TEN, ADD_BIAS, ROPE_KERNEL, TREE_SUM, SUM_SQUARES, ROW_MATVEC, WARP_MATVEC]

@@ -315,5 +315,4 @@ def logits_agree(reference, engine, ids):
     },
 )
 
-TITLE = "13 · Bug clinic"
 EXERCISES = [FIRST_DIVERGENCE, NAME_FAULT, LOGITS_AGREE]

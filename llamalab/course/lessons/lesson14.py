@@ -258,5 +258,4 @@ def run_model(ids, start, weights, cache, my, see):
 )
 
 
-TITLE = "14 · Your own engine"
 EXERCISES = [EMBED_TOKENS, REMEMBER, RUN_BLOCK, RUN_MODEL, SPEAK]

@@ -198,5 +198,4 @@ def quantise_cache(x, bits):
     },
 )
 
-TITLE = "15 · Long texts"
 EXERCISES = [WINDOW_MASK, EVICT, QUANTISE_CACHE]

@@ -286,5 +286,4 @@ def tiled_attention(q, k, v, tile):
     },
 )
 
-TITLE = "16 · Flash attention"
 EXERCISES = [ONLINE_SOFTMAX, MERGE, TILED_ATTENTION]

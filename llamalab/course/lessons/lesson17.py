@@ -195,5 +195,4 @@ def paged_gather(pool, table, tokens):
     },
 )
 
-TITLE = "17 · Many at once"
 EXERCISES = [SCHEDULE, ALLOCATE, PAGED_GATHER]

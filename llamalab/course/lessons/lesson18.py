@@ -187,5 +187,4 @@ def expected_gain(acceptance, guesses, cost):
     },
 )
 
-TITLE = "18 · Speculative decoding"
 EXERCISES = [LOOKUP, ACCEPT_OR_RESAMPLE, EXPECTED_GAIN]

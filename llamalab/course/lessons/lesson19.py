@@ -158,5 +158,4 @@ def steering_vector(positive, negative):
     },
 )
 
-TITLE = "19 · Steering"
 EXERCISES = [ALLOWED_TOKENS, STEERING_VECTOR]

@@ -202,5 +202,4 @@ def delta_rule(q, k, v, decay, beta, state):
     atol=1e-5,
 )
 
-TITLE = "20 · From GPT-2 to today"
 EXERCISES = [LAYERNORM, ROUTE, DELTA_RULE]

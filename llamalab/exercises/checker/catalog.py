@@ -1,27 +1,22 @@
 """Find an exercise by its name."""
 
 import importlib
-import pkgutil
-import re
 from collections.abc import Iterator
-from types import ModuleType
 
 from llamalab._errors import LlamalabError, brief
-from llamalab.course import lessons
 from llamalab.course.exercise import Exercise
+from llamalab.course.syllabus import LESSONS, Lesson
 
 loaded: dict[str, Exercise] = {}  # a teacher's own, which come before any of the course's with the same name
 
 
-def lesson_modules() -> Iterator[tuple[str, ModuleType]]:
-    for module in pkgutil.iter_modules(lessons.__path__):
-        if number := re.fullmatch(r"lesson(\d\d)", module.name):
-            yield number[1], importlib.import_module(f"{lessons.__name__}.{module.name}")
+def exercises_of(lesson: Lesson) -> list[Exercise]:
+    return importlib.import_module(f"llamalab.course.lessons.lesson{lesson.number}").EXERCISES
 
 
 def declared() -> Iterator[tuple[str, Exercise]]:
     """Each of the course's exercises, with its lesson's number."""
-    return ((number, exercise) for number, module in lesson_modules() for exercise in module.EXERCISES)
+    return ((lesson.number, exercise) for lesson in LESSONS for exercise in exercises_of(lesson))
 
 
 def of_the_course(name: str) -> Exercise:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamalab._errors import LlamalabError
-from llamalab.exercises.checker.catalog import declared, lesson_modules
+from llamalab.course.syllabus import LESSONS
+from llamalab.exercises.checker.catalog import declared
 from llamalab.exercises.grading import marker, unattended
 from llamalab.exercises.homework import handout, reading
 
@@ -76,7 +77,7 @@ def grade(path: str, seconds: float, stop: unattended.Stop, assignment: Assignme
 
 def owed(titles: list[str], names: list[str]) -> list[str]:
     """The course's exercises that are named, and all those of a lesson whose title the notebook bears."""
-    whole = {number for number, module in lesson_modules() for t in titles if t.startswith(module.TITLE)}
+    whole = {lesson.number for lesson in LESSONS for title in titles if title.startswith(lesson.heading)}
     return [name for name, lesson in lessons().items() if lesson in whole or name in names]
 
 
