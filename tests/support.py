@@ -35,6 +35,14 @@ def public(name):
     return PUBLIC / name
 
 
+def llama_cpps_cases(name):
+    """The 46 texts with which llama.cpp tests a vocabulary, each with its ids."""
+    texts = public(f"vocab/{name}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = public(f"vocab/{name}.out").read_text().split("\n")[:46]
+    assert len(texts) == 46
+    return [(text, list(map(int, line.split()))) for text, line in zip(texts, lines, strict=True)]
+
+
 def program(name):
     return shutil.which(name) or pytest.skip(f"needs llama.cpp's {name} on PATH")
 

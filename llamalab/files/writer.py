@@ -47,7 +47,9 @@ class Contents(NamedTuple):
 
 
 def typed(value: Any) -> GGUFValue:
-    """A Python value with the GGUF type that llama.cpp expects for it."""
+    """A Python value with the GGUF type that llama.cpp expects for it, unless it comes with its own."""
+    if isinstance(value, GGUFValue):
+        return value
     kinds = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING", list: "ARRAY"}
     return GGUFValue(value, GGUFValueType[kinds[type(value)]])
 

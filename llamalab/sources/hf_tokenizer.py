@@ -1,58 +1,100 @@
-"""Turn a checkpoint's tokenizer files into GGUF metadata."""
+"""Turn a checkpoint's tokenizer files and its generation_config.json into GGUF metadata.
+
+Whatever GGUF has no key for goes under `tokenizer.llamalab.`, which other programs ignore.
+"""
 
 import re
 from pathlib import Path
 from typing import Any
 
-from gguf import TokenType
+from gguf import GGUFValue, GGUFValueType, TokenType
 
-from llamalab._errors import LlamalabError, brief, warn
+from llamalab._errors import LlamalabError, brief
 from llamalab.files.header import MAX_VALUES
 from llamalab.files.metadata import Metadata
-from llamalab.sources.hf_config import gguf_advice
 from llamalab.sources.hf_json import read_json, read_text
-from llamalab.text.splitting import DIGIT, GPT2, SPLITTERS
+from llamalab.sources.hf_pipeline import pipeline_keys, steps
+from llamalab.text.normalising import SPACE
+from llamalab.text.special_tokens import OPTIONS
 from llamalab.text.vocabulary import MARKER, ROLES
 
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder, with NAME.jinja for each
+BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+# For these model types AutoTokenizer obeys tokenizer.json, whatever class tokenizer_config.json names.
+IGNORE_TOKENIZER_CLASS = ("mistral", "mixtral", "ministral", "phi3", "granite")
+# Each setting of generation_config.json that llama.cpp records, with its name under `general.sampling.`.
+SAMPLING = {
+    "top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "temperature": "temp",
+    "repetition_penalty": "penalty_repeat", "penalty_repeat": "penalty_repeat",
+    "penalty_last_n": "penalty_last_n",
+    "xtc_probability": "xtc_probability", "xtc_threshold": "xtc_threshold",
+    "mirostat": "mirostat", "mirostat_tau": "mirostat_tau", "mirostat_eta": "mirostat_eta",
+}  # fmt: skip
+WHOLE_SETTINGS = ("top_k", "penalty_last_n", "mirostat")
 
 
 def tokenizer_metadata(folder: Path, config: Metadata) -> dict[str, Any]:
-    advice = gguf_advice(config.text("model_type"))
+    """`config` is the text model's part of config.json, with its `vocab_size`."""
     if not (folder / "tokenizer.json").exists() and (folder / "tokenizer.model").exists():
         raise LlamalabError(
-            f"{folder} has a SentencePiece tokenizer, and only byte-level ones convert. {advice}"
+            f"{folder} has tokenizer.model, and only tokenizer.json is read. transformers writes that: "
+            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
     spec = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     more = read_json(folder / "special_tokens_map.json", optional=True)
     generation = read_json(folder / "generation_config.json", optional=True)
     try:
-        keys: dict[str, Any] = {"model": "gpt2", "pre": _splitter_name(spec, advice)}
-        keys |= _vocabulary(spec, settings, config.count("vocab_size"))
-        keys |= _special_ids(keys["tokens"], [settings, more], [config, generation])
-        keys |= _added_ends(spec, settings)
-        templates = _template_keys(_chat_templates(folder, settings))
+        keys = pipeline_keys(spec, settings if _is_llama_tokenizer(settings, config) else None)
+        added = _added_tokens(spec, settings, more)
+        keys |= _vocabulary(spec, added, config.count("vocab_size"), keys["ggml.model"] == "gpt2")
+        keys |= _special_ids(keys["ggml.tokens"], [settings, more], [config, generation])
+        keys |= _added_ends(spec)
+        keys |= _template_keys(_chat_templates(folder, settings))
     except (KeyError, TypeError, AttributeError, ValueError, IndexError) as error:
         raise LlamalabError(f"The tokenizer files in {folder} are malformed: {brief(error)}.") from None
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | templates
+    return {f"tokenizer.{key}": value for key, value in keys.items()} | _sampling_keys(generation)
 
 
-def _vocabulary(spec: Metadata, settings: Metadata, size: int) -> dict[str, Any]:
+def _is_llama_tokenizer(settings: Metadata, config: Metadata) -> bool:
+    named = settings.text("tokenizer_class", "").removesuffix("Fast")
+    return named == "LlamaTokenizer" and not config.text("model_type").startswith(IGNORE_TOKENIZER_CLASS)
+
+
+def _added_tokens(spec: Metadata, settings: Metadata, more: Metadata) -> dict[int, dict[str, Any]]:
+    """By id. Where the files disagree, tokenizer_config.json wins, as in transformers."""
+    added = {token["id"]: token for token in spec.items("added_tokens", dict, default=[])}
+    added |= {int(i): token for i, token in settings.section("added_tokens_decoder").values.items()}
+    # A token with a role, such as BOS, is special even if neither of those lists has it.
+    ids = spec.section("model").section("vocab").values
+    for file in (settings, more):
+        named = [file.get(f"{role}_token") for role in ROLES]
+        for token in [*named, *file.items("additional_special_tokens", str, dict, default=[])]:
+            token = token if isinstance(token, dict) else {"content": token}
+            if token["content"] in ids:
+                added.setdefault(ids[token["content"]], token | {"special": True})
+    return added
+
+
+def _vocabulary(spec: Metadata, added: dict[int, dict], size: int, byte_level: bool) -> dict[str, Any]:
     if size > MAX_VALUES:
         raise LlamalabError(
             f"vocab_size is {size:,}, and the limit for a GGUF header is {MAX_VALUES:,} items."
         )
     model = spec.section("model")
-    entries = {i: (text, TokenType.NORMAL) for text, i in model.section("vocab").values.items()}
-    listed = [{**token, "id": int(i)} for i, token in settings.section("added_tokens_decoder").values.items()]
-    added = {token["id"]: token for token in [*listed, *spec.items("added_tokens", dict, default=[])]}
-    _warn_of_lost_options([*added.values()])
-    for token in added.values():
-        is_control = token.get("special") or MARKER.fullmatch(token["content"])
-        entries[token["id"]] = token["content"], TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+    entries = {
+        i: (text, TokenType.BYTE if not byte_level and BYTE_TOKEN.fullmatch(text) else TokenType.NORMAL)
+        for text, i in model.section("vocab").values.items()
+    }
     if max(entries) >= size:
         raise LlamalabError(f"{spec.file} has token id {max(entries)}, but the model has only {size} tokens.")
+    added = {i: token for i, token in added.items() if i < size}  # Gemma's image token has no embedding
+    for i, token in added.items():
+        text = token["content"]
+        if token.get("special") or MARKER.fullmatch(text):
+            entries[i] = text, TokenType.CONTROL
+        elif byte_level or SPACE not in text or i not in entries:  # Gemma's runs of ▁ are ordinary pieces
+            entries[i] = text, TokenType.USER_DEFINED
     tokens, types = zip(
         *(entries.get(i) or (f"[PAD{i}]", TokenType.UNUSED) for i in range(size)), strict=True
     )
@@ -61,80 +103,64 @@ def _vocabulary(spec: Metadata, settings: Metadata, size: int) -> dict[str, Any]
     ]
     if not merges:
         raise LlamalabError(f"{spec.file} has no merges.")
-    return {"tokens": list(tokens), "token_type": list(map(int, types)), "merges": merges}
+    keys: dict[str, Any] = {"ggml.tokens": list(tokens), "ggml.token_type": list(map(int, types))}
+    if byte_level:
+        keys["ggml.merges"] = merges
+    else:
+        keys |= {"ggml.scores": _scores(tokens, merges), "llamalab.merges": merges}
+    for option in OPTIONS:
+        if ids := sorted(i for i, token in added.items() if token.get(option)):
+            keys[f"llamalab.{option}_token_ids"] = ids
+    return keys
 
 
-def _warn_of_lost_options(added: list[dict[str, Any]]) -> None:
-    effects = {
-        "lstrip": "the white space before them is kept",
-        "rstrip": "the white space after them is kept",
-        "single_word": "they are found inside words too",
-    }
-    for option, effect in effects.items():
-        if tokens := [token["content"] for token in added if token.get(option)]:
-            warn(
-                f"GGUF cannot record the option {option} of the tokens {brief(tokens)}. So {effect}, "
-                "and a text that holds them may get other ids than in transformers."
-            )
+def _scores(tokens: tuple[str, ...], merges: list[str]) -> list[float]:
+    """llama.cpp merges by score, so a token scores higher the earlier the first merge that makes it."""
+    first_rank: dict[str, int] = {}
+    for rank, merge in enumerate(merges):
+        first_rank.setdefault(merge.replace(" ", ""), rank)
+    return [-float(first_rank.get(token, len(merges))) for token in tokens]
 
 
-def _steps(stage: Metadata, key: str) -> list[dict[str, Any]]:
-    """A stage of tokenizer.json is absent, one step, or a sequence of steps."""
-    return stage.items(key, dict, default=[dict(stage.values)] if stage.values else [])
-
-
-def _splitter_name(spec: Metadata, advice: str) -> str:
-    """GGUF stores a name where tokenizer.json has patterns. Find the name whose patterns these are."""
-    model, steps = spec.section("model"), _steps(spec.section("pre_tokenizer"), "pretokenizers")
-    if model.get("type", "BPE") != "BPE" or not any(step["type"] == "ByteLevel" for step in steps):
-        raise LlamalabError(
-            f"{spec.file} is a SentencePiece-style tokenizer, and only byte-level ones convert. {advice}"
-        )
-    passes: list[Any] = []
-    for step in steps:
-        if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
-            passes += [GPT2] if step.get("use_regex", True) else []
-        elif step["type"] == "Digits" and step.get("individual_digits"):
-            passes.append(DIGIT)
-        elif step["type"] == "Split" and (step["behavior"], step["invert"]) in (
-            ("Isolated", False),
-            ("Removed", True),
-        ):
-            passes.append(step["pattern"].get("Regex"))
-        else:
-            passes.append(step)
-    # Qwen asks for NFC. GGUF cannot record that, and llama.cpp does without it too.
-    passes += [step for step in _steps(spec.section("normalizer"), "normalizers") if step["type"] != "NFC"]
-    for name, splitter in SPLITTERS.items():
-        if (list(splitter.passes), splitter.whole_words) == (passes, model.flag("ignore_merges", False)):
-            return name
-    raise LlamalabError(f"{spec.file} has a pre-tokenizer that is not supported: {brief(passes, 200)}.")
-
-
-def _special_ids(tokens: list[str], by_text: list[Metadata], by_id: list[Metadata]) -> dict[str, int]:
+def _special_ids(tokens: list[str], by_text: list[Metadata], by_id: list[Metadata]) -> dict[str, Any]:
     ids = {token: i for i, token in enumerate(tokens)}
-    keys: dict[str, int] = {}
+    keys: dict[str, Any] = {}
     for role, name in ROLES.items():
         texts = [file.get(f"{role}_token") for file in by_text]
         found = [ids.get(text["content"] if isinstance(text, dict) else text) for text in texts]
         for file in by_id:
             value = file.get(f"{role}_token_id")
             found += value if isinstance(value, list) else [value]
-        valid = dict.fromkeys(i for i in found if type(i) is int and 0 <= i < len(tokens))
-        # A checkpoint may list several ends. GGUF has three keys for them.
+        valid = list(dict.fromkeys(i for i in found if type(i) is int and 0 <= i < len(tokens)))
+        # A checkpoint may list several ends. llama.cpp has three keys for them, and Ollama has a list.
         names = ("eos", "eot", "eom") if role == "eos" else (name,)
-        keys |= {f"{key}_token_id": i for key, i in zip(names, valid, strict=False)}
+        keys |= {f"ggml.{key}_token_id": i for key, i in zip(names, valid, strict=False)}
+        if role == "eos" and len(valid) > 1:
+            keys["ggml.eos_token_ids"] = valid
     return keys
 
 
-def _added_ends(spec: Metadata, settings: Metadata) -> dict[str, bool]:
-    """Does encoding put a token before the text, or after it?"""
-    steps = _steps(spec.section("post_processor"), "processors")
-    layout: Any = next((step["single"] for step in steps if step["type"] == "TemplateProcessing"), [{}])
-    return {
-        "add_bos_token": "SpecialToken" in layout[0] or settings.flag("add_bos_token", False),
-        "add_eos_token": "SpecialToken" in layout[-1] or settings.flag("add_eos_token", False),
-    }
+def _added_ends(spec: Metadata) -> dict[str, bool]:
+    """Does encoding put a token before the text, or after it?
+
+    transformers asks only the post-processor, and adds nothing to what a chat template writes.
+    """
+    processors = steps(spec.section("post_processor"), "processors")
+    layout: Any = next((step["single"] for step in processors if step["type"] == "TemplateProcessing"), [{}])
+    add_bos, add_eos = "SpecialToken" in layout[0], "SpecialToken" in layout[-1]
+    keys = {"ggml.add_bos_token": add_bos, "ggml.add_eos_token": add_eos}
+    return keys | ({"llamalab.add_bos_to_chats": False} if add_bos else {})
+
+
+def _sampling_keys(generation: Metadata) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for setting, name in SAMPLING.items():
+        if setting in generation and setting in WHOLE_SETTINGS:
+            value = generation.real(setting, least=-1, most=2**31 - 1)
+            keys[f"general.sampling.{name}"] = GGUFValue(int(value), GGUFValueType.INT32)
+        elif setting in generation:
+            keys[f"general.sampling.{name}"] = generation.real(setting)
+    return keys
 
 
 def _chat_templates(folder: Path, settings: Metadata) -> dict[str, str]:
@@ -155,6 +181,6 @@ def _chat_templates(folder: Path, settings: Metadata) -> dict[str, str]:
 
 def _template_keys(templates: dict[str, str]) -> dict[str, Any]:
     named = {re.sub("[^A-Za-z0-9]", "_", name): source for name, source in templates.items()}
-    keys = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}
-    keys |= {f"tokenizer.chat_template.{name}": source for name, source in named.items()}
-    return keys | ({"tokenizer.chat_templates": list(named)} if named else {})
+    keys = {"chat_template": named.pop("default")} if "default" in named else {}
+    keys |= {f"chat_template.{name}": source for name, source in named.items()}
+    return keys | ({"chat_templates": list(named)} if named else {})

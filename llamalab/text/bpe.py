@@ -3,8 +3,9 @@
 from typing import ClassVar
 
 from llamalab._errors import LlamalabError, brief, warn
-from llamalab.text.merging import merge
-from llamalab.text.splitting import NAMES, SPLITTERS
+from llamalab.text.merging import merge, ranks_of
+from llamalab.text.normalising import Normaliser
+from llamalab.text.splitting import ASSUME_NFC, NAMES, SPLITTERS
 from llamalab.text.vocabulary import Vocabulary
 
 # Tokens are runs of bytes, spelt with one visible character for each byte. A byte that is visible in
@@ -23,15 +24,14 @@ class BytePairs:
     """Cut the text into words, then join each word's bytes in the order of the file's list of merges."""
 
     default_ids: ClassVar[dict[str, int]] = {}
-    space_prefix = False
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         keys = vocabulary.keys
-        name = keys.text("pre", "default")
-        if name == "default":
+        if not (name := keys.text("pre", "")):
             warn(
-                f"{keys.file} does not name its pre-tokenizer, so GPT-2's is used. Its token ids may differ "
-                "from those that the model was trained on. A newer copy of the file should have it."
+                f"{keys.file} does not name its pre-tokenizer, and its vocabulary is not a known one, so "
+                "GPT-2's is used. Its token ids may differ from those that the model was trained on. "
+                "A newer copy of the file should have it."
             )
             name = "gpt-2"
         if name not in SPLITTERS:
@@ -41,8 +41,9 @@ class BytePairs:
             )
         self.vocabulary, self.splitter = vocabulary, SPLITTERS[name]
         self.add_bos = self.splitter.add_bos
-        self.merges: list[str] = keys.items("merges", str)  # each is "left right"
-        self.ranks = dict(zip(reversed(self.merges), range(len(self.merges) - 1, -1, -1), strict=True))
+        self.normaliser = Normaliser(nfc=keys.flag("normalizer.nfc", name in ASSUME_NFC))
+        self.whole_words = vocabulary.our_keys.flag("ignore_merges", self.splitter.whole_words)
+        self.ranks = ranks_of(keys.items("merges", str))
 
     def words(self, text: str) -> list[str]:
         return self.splitter.split(text)
@@ -52,17 +53,17 @@ class BytePairs:
 
     def takes_whole(self, letters: str) -> bool:
         vocabulary = self.vocabulary
-        return self.splitter.whole_words and letters in vocabulary.ids and letters not in vocabulary.special
+        return self.whole_words and letters in vocabulary.ids and letters not in vocabulary.controls
 
     def encode_word(self, word: str, lacking: set[int]) -> list[int]:
         """The ids of one word. Bytes that have no token are added to `lacking`."""
-        ids, special = self.vocabulary.ids, self.vocabulary.special
+        ids, controls = self.vocabulary.ids, self.vocabulary.controls
         letters = spelt(word)
         if self.takes_whole(letters):
             return [ids[letters]]
         result = []
         for symbol in merge(letters, self.rank):
-            for part in [symbol] if symbol in ids and symbol not in special else symbol:
+            for part in [symbol] if symbol in ids and symbol not in controls else symbol:
                 if part in ids:
                     result.append(ids[part])
                 else:

@@ -1,6 +1,6 @@
 """Chat messages: check them, and keep their text from passing for the template's markers."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import regex
@@ -79,8 +79,12 @@ class Disguise:
     find the markers that remain, and swap back.
     """
 
-    def __init__(self, markers: Collection[str], seen: str) -> None:
-        """`seen` holds the characters that are in use, as they are or as `repr` spells them."""
+    def __init__(self, markers: Collection[str], seen: str, compose: Callable[[str], str]) -> None:
+        """`seen` holds the characters that are in use, as they are or as `repr` spells them.
+
+        `compose` is the tokenizer's Unicode normalisation, which could turn other text into a marker.
+        """
+        self.compose = compose
         self.pattern = any_of(markers)
         self.longest = max(map(len, markers), default=0)
         self.beginnings = {marker[:length] for marker in markers for length in range(1, min(len(marker), 64))}
@@ -99,6 +103,7 @@ class Disguise:
             return [self.hide(item) for item in value]
         if not isinstance(value, str):
             return value
+        value = self.compose(value)
         starts = [match.start() for match in self.pattern.finditer(value, overlapped=True)]
         # The beginning of a marker counts too if it ends the text, since the next message could finish it.
         end = len(value.rstrip())

@@ -4,6 +4,11 @@ import heapq
 from collections.abc import Callable
 
 
+def ranks_of(merges: list[str]) -> dict[str, int]:
+    """Each merge is spelt "left right", and its rank is its first place in the list."""
+    return dict(zip(reversed(merges), range(len(merges) - 1, -1, -1), strict=True))
+
+
 def merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
     """Start from characters. Join the neighbours of lowest rank, leftmost first, until none has a rank.
 

@@ -1,12 +1,11 @@
 """What a user gives as a prompt, a text or a chat, as the token ids that the model goes on from."""
 
 from collections.abc import Mapping
-from copy import copy
 from typing import Any
 
 from llamalab._errors import LlamalabError, brief, warn
 from llamalab.text.chat import EXAMPLE, checked_keywords
-from llamalab.text.tokenizer import StreamDecoder, Tokenizer
+from llamalab.text.tokenizer import Tokenizer
 
 
 def is_chat(prompt: Any) -> bool:
@@ -57,19 +56,15 @@ def continuing_ids(tokenizer: Tokenizer, text: str, after: int | None) -> list[i
 
     SentencePiece puts a space before a run of text, and must not put one in the middle of it.
     """
-    if not StreamDecoder(tokenizer, after).at_start and tokenizer._scheme.space_prefix:
-        tokenizer = copy(tokenizer)
-        tokenizer._scheme = copy(tokenizer._scheme)
-        tokenizer._scheme.space_prefix = False
-    return tokenizer.encode(text, bos=False)
+    return tokenizer._encode(text, special=False, continues=not tokenizer._adds_space_after(after))
 
 
 def _warn_of_markers(tokenizer: Tokenizer, text: str) -> None:
     """A text never steers the model, so a chat that was rendered first would be read as gibberish."""
-    in_any_text = tokenizer._vocabulary.in_any_text
-    found = [name for name in tokenizer._special_patterns[True].findall(text) if name not in in_any_text]
-    if found:
-        spells_bos = tokenizer._vocabulary.special[found[0]] == tokenizer.bos_id and text.startswith(found[0])
+    vocabulary = tokenizer._vocabulary
+    special = [vocabulary.spellings[i] for i in tokenizer._pieces(text, special=True) if isinstance(i, int)]
+    if found := [spelling for spelling in special if spelling in vocabulary.controls]:
+        spells_bos = vocabulary.special[found[0]] == tokenizer.bos_id and text.startswith(found[0])
         warn(
             f"The text spells out the special token {brief(found[0])}, which is read as ordinary text. "
             "For a chat, pass the messages themselves, not their rendering. Or else pass the ids from "

@@ -5,38 +5,47 @@ from typing import ClassVar
 import regex
 from gguf import TokenType
 
-from llamalab.text.merging import merge
-from llamalab.text.vocabulary import SPECIAL_TYPES, Vocabulary
-
-SPACE = "▁"
+from llamalab.text.merging import merge, ranks_of
+from llamalab.text.normalising import SPACE, sentencepiece_normaliser
+from llamalab.text.vocabulary import Vocabulary
 
 
 class ScoredPieces:
-    """There is no list of merges: neighbours are joined if that spells a token, best score first."""
+    """Neighbours are joined if that spells a token, best score first.
+
+    transformers follows a list of merges instead, which can break ties differently. A file that we converted
+    from a checkpoint keeps that list, and then it is followed here too.
+    """
 
     default_ids: ClassVar[dict[str, int]] = {"unknown": 0, "bos": 1, "eos": 2}
     add_bos = True
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self.space_prefix = vocabulary.keys.flag("add_space_prefix", True)
+        self.normaliser = sentencepiece_normaliser(vocabulary.keys)
         scores = vocabulary.per_token("scores", 0.0, float, int)
         self.ranks = {
             spelling: -score
             for spelling, score, kind in zip(vocabulary.spellings, scores, vocabulary.types, strict=True)
-            if kind not in SPECIAL_TYPES and kind != TokenType.BYTE
+            if spelling not in vocabulary.controls and kind != TokenType.BYTE
         }
+        self.merges = ranks_of(vocabulary.our_keys.items("merges", str, default=[]))
         self.byte_ids = {b: i for b in range(256) if (i := vocabulary.ids.get(f"<0x{b:02X}>")) is not None}
         self.byte_of_id = {i: bytes([byte]) for byte, i in self.byte_ids.items()}
         # This scheme merges a whole text at once. Cutting before a space gives the same tokens faster,
         # as long as no token has that space after that character.
         joined = {part[-1] for spelling in self.ranks for part in spelling.split(SPACE)[:-1] if part}
         self.word_start = regex.compile(f"(?<![{regex.escape(SPACE + ''.join(joined))}])(?={SPACE})")
+        self.splits_at_spaces = vocabulary.our_keys.flag("split_at_spaces", False)
+        if self.splits_at_spaces:
+            self.word_start = regex.compile(f"(?={SPACE})")
 
     def words(self, text: str) -> list[str]:
-        return self.word_start.split((" " * self.space_prefix + text).replace(" ", SPACE))
+        return self.word_start.split(text.replace(" ", SPACE))
 
     def rank(self, left: str, right: str) -> float | None:
+        if self.merges and left + right in self.ranks:
+            return self.merges.get(f"{left} {right}")
         return self.ranks.get(left + right)
 
     def encode_word(self, word: str, lacking: set[int]) -> list[int]:

@@ -67,4 +67,5 @@ NAMES = {
     Splitter((GPT4O,)): "gpt-4o llama4 kanana2 talkie minimax-m2",
     Splitter((GPT4O,), whole_words=True): "inkling2 granite-embed-multi-97m",
 }
+ASSUME_NFC = ("qwen2", "deepseek-r1-qwen", "qwen35")  # Qwen normalises its text, though few files say so
 SPLITTERS = {name: splitter for splitter, names in NAMES.items() for name in names.split()}

@@ -50,14 +50,14 @@ def _ranked(tokenizer: Tokenizer, symbols: tuple[str, ...], ids: tuple[int, ...]
 
 def _words(tokenizer: Tokenizer, text: str) -> Iterator[Word]:
     scheme = tokenizer._scheme
-    for marker, piece in tokenizer._runs(text, special=True):
-        if marker:
-            yield Word((marker,), (), (tokenizer._vocabulary.special[marker],), "special")
-        if not piece:
+    for piece in tokenizer._pieces(text, special=True):
+        if isinstance(piece, int):
+            yield Word((tokenizer._vocabulary.spellings[piece],), (), (piece,), "special")
             continue
-        if not isinstance(scheme, BytePairs):  # SentencePiece has no words: its cuts only save time
-            run = "".join(scheme.words(piece))
-            yield _ranked(tokenizer, tuple(run), tuple(scheme.encode_word(run, set())))
+        if not isinstance(scheme, BytePairs):  # as a rule, SentencePiece's cuts only save time
+            words = scheme.words(piece)
+            for run in filter(None, words if scheme.splits_at_spaces else ["".join(words)]):
+                yield _ranked(tokenizer, tuple(run), tuple(scheme.encode_word(run, set())))
             continue
         for word in scheme.words(piece):
             letters, ids = spelt(word), tuple(scheme.encode_word(word, set()))

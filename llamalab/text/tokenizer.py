@@ -14,13 +14,14 @@ from llamalab._errors import LlamalabError, brief, warn
 from llamalab.files.metadata import Metadata
 from llamalab.files.reader import open_gguf
 from llamalab.text.bpe import BytePairs
-from llamalab.text.chat import Disguise, Messages, any_of, checked_keywords, checked_messages
+from llamalab.text.chat import Disguise, Messages, checked_keywords, checked_messages
 from llamalab.text.chat_templates import ChatTemplates
+from llamalab.text.defaults import defaults_of_family, with_defaults
 from llamalab.text.sentencepiece import ScoredPieces
+from llamalab.text.special_tokens import SpecialTokens
 from llamalab.text.vocabulary import SPECIAL_TYPES, Vocabulary
 
 SCHEMES: dict[str, type[BytePairs | ScoredPieces]] = {"gpt2": BytePairs, "llama": ScoredPieces}
-KEEP_SPACE_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 NOT_TEXT = regex.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
 
 
@@ -42,7 +43,8 @@ class Tokenizer:
                 f"{self._file} uses the tokenizer {brief(name)}, which is not supported. "
                 "These are: gpt2 (byte-level BPE) and llama (SentencePiece style)."
             )
-        self._vocabulary = vocabulary = Vocabulary(keys, SCHEMES[name].default_ids)
+        metadata = with_defaults(metadata, defaults_of_family(metadata) if name == "llama" else {})
+        self._vocabulary = vocabulary = Vocabulary(metadata, SCHEMES[name].default_ids)
         self._scheme = SCHEMES[name](vocabulary)
         self.bos_id, self.eos_id = vocabulary.named("bos"), vocabulary.named("eos")
         self.stop_ids = vocabulary.stop_ids
@@ -50,10 +52,8 @@ class Tokenizer:
         self._templates = ChatTemplates(metadata, vocabulary.template_variables())
         self._add_bos = keys.flag("add_bos_token", self._scheme.add_bos) and self.bos_id is not None
         self._add_eos = keys.flag("add_eos_token", False)
-        self._special_patterns = {True: any_of(vocabulary.special), False: any_of(vocabulary.in_any_text)}
-        # Phi-3's special tokens swallow the white space after them. No key says so. Phi-4 has the same
-        # architecture, and another kind of tokenizer.
-        self._is_phi3 = metadata.get("general.architecture") in ("phi3", "phimoe") and name == "llama"
+        self._add_bos_to_chats = vocabulary.our_keys.flag("add_bos_to_chats", self._add_bos)
+        self._special_tokens = SpecialTokens(vocabulary, self._scheme.normaliser)
 
     def __len__(self) -> int:
         return len(self._vocabulary.spellings)
@@ -100,13 +100,13 @@ class Tokenizer:
     def encode_chat(self, messages: Messages, *, now: datetime | None = None, **variables: Any) -> list[int]:
         """The ids of `render_chat`. The template's markers are special; the messages' text never is."""
         source, variables = self._template_for(variables)
-        markers = self._vocabulary.special.keys() - self._vocabulary.in_any_text
-        disguise = Disguise(markers, seen=f"{source}{messages}{variables}")
+        seen = f"{source}{messages}{variables}"
+        disguise = Disguise(self._vocabulary.controls, seen, self._scheme.normaliser.compose)
         hidden = disguise.hide(checked_messages(messages))
         ids = self._encode(
             self._templates.render(source, hidden, now, disguise.hide(variables)), True, disguise
         )
-        if self._add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+        if self._add_bos_to_chats and self.bos_id is not None and ids[:1] != [self.bos_id]:
             return [self.bos_id, *ids]  # some templates write BOS, and some leave it to the tokenizer
         return ids
 
@@ -115,14 +115,17 @@ class Tokenizer:
         keywords |= checked_keywords(keywords.pop("chat_template_kwargs", None))  # as `generate` spells them
         return self._templates.choose(keywords.pop("chat_template", None), keywords.get("tools")), keywords
 
-    def _encode(self, text: str, special: bool, disguise: Disguise | None = None) -> list[int]:
+    def _encode(
+        self, text: str, special: bool, disguise: Disguise | None = None, continues: bool = False
+    ) -> list[int]:
         ids: list[int] = []
         known: dict[str, list[int]] = {}  # most words have been seen before
         lacking: set[int] = set()
-        for marker, piece in self._runs(text, special):
-            if marker:
-                ids.append(self._vocabulary.special[marker])
-            for word in self._scheme.words(disguise.reveal(piece) if disguise else piece) if piece else ():
+        for piece in self._pieces(text, special, continues):
+            if isinstance(piece, int):
+                ids.append(piece)
+                continue
+            for word in self._scheme.words(disguise.reveal(piece) if disguise else piece):
                 if word not in known:
                     known[word] = self._scheme.encode_word(word, lacking)
                 ids += known[word]
@@ -131,14 +134,35 @@ class Tokenizer:
             warn(f"The vocabulary of {self._file} has no token for the byte {names}, which was left out.")
         return ids
 
-    def _runs(self, text: str, special: bool) -> Iterator[tuple[str, str]]:
-        """Each special token, with the plain text after it. The first run has "" for its token."""
+    def _pieces(self, text: str, special: bool, continues: bool = False) -> Iterator[int | str]:
+        """The ids of the special tokens in `text`, and the normalised runs of text between them.
+
+        If the text `continues` an earlier one, no space is put before it.
+        """
         if broken := NOT_TEXT.search(text):
             raise LlamalabError(f"The text has half a character, {broken[0]!r}, at index {broken.start()}.")
-        pieces = self._special_patterns[special].split(text)  # text, special token, text, ..., text
-        for marker, piece in zip(["", *pieces[1::2]], pieces[::2], strict=True):
-            swallows = self._is_phi3 and marker and marker not in KEEP_SPACE_IN_PHI3
-            yield marker, piece.lstrip(" \t\n\r\v\f") if swallows else piece
+        normaliser, split = self._scheme.normaliser, self._special_tokens.split
+        is_first = True
+        for run in split(text, controls=special, normalised=False):
+            pieces: Iterable[int | str] = [run]
+            if isinstance(run, str):
+                run = normaliser.normalise(run, prefix=not (is_first and continues))
+                pieces = split(run, controls=special, normalised=True)
+            for piece in pieces:
+                if isinstance(piece, str) and not (is_first and continues):
+                    piece = normaliser.with_metaspace(piece, is_first)
+                yield piece
+                is_first = False
+
+    def _adds_space_after(self, token_id: int | None) -> bool:
+        """Does encoding put a space before the text after this token? None stands for the very beginning."""
+        normaliser = self._scheme.normaliser
+        if token_id is None or token_id == self.bos_id:
+            return normaliser.prepends or normaliser.metaspace != "never"
+        if token_id >= len(self) or not self._is_special(token_id):
+            return False
+        is_normalised = token_id in self._special_tokens.normalized
+        return normaliser.metaspace == "always" or (normaliser.prepends and not is_normalised)
 
     def _is_special(self, token_id: int) -> bool:
         return self._vocabulary.types[token_id] in SPECIAL_TYPES
@@ -147,7 +171,10 @@ class Tokenizer:
         if token_id >= len(self) or self._vocabulary.types[token_id] == TokenType.UNUSED:
             return b""  # padding, which rounds the embedding table up to a handy size
         if self._is_special(token_id):
-            return self._vocabulary.spellings[token_id].encode("utf-8", "surrogateescape")
+            spelling = self._vocabulary.spellings[token_id]
+            if self._scheme.normaliser.prepends and token_id in self._special_tokens.normalized:
+                spelling = " " + spelling  # such a token is found only after a space, and takes that with it
+            return spelling.encode("utf-8", "surrogateescape")
         return self._scheme.token_bytes(token_id)
 
 
@@ -158,7 +185,7 @@ class StreamDecoder:
         """`after` is the token that came before the first one to be pushed."""
         self.tokenizer = tokenizer
         self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self.at_start = after is None or (after < len(tokenizer) and tokenizer._is_special(after))
+        self.previous = after
 
     @property
     def waiting(self) -> bool:
@@ -167,9 +194,9 @@ class StreamDecoder:
     def push(self, token_id: int) -> str:
         tokenizer = self.tokenizer
         data = tokenizer._bytes(token_id)
-        if self.at_start and tokenizer._scheme.space_prefix:
-            data = data.removeprefix(b" ")  # the space that encoding put before each run of text
-        self.at_start = token_id < len(tokenizer) and tokenizer._is_special(token_id)
+        if tokenizer._adds_space_after(self.previous):
+            data = data.removeprefix(b" ")
+        self.previous = token_id
         return self.utf8.decode(data)
 
     def finish(self) -> str:

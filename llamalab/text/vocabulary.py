@@ -26,11 +26,13 @@ ROLES = {
 
 
 class Vocabulary:
-    """Token `i` is spelt `spellings[i]`. Special tokens are whole: they take no part in merging."""
+    """Token `i` is spelt `spellings[i]`. Merging never makes a control token."""
 
-    def __init__(self, keys: Metadata, default_ids: dict[str, int]) -> None:
-        self.keys, self.default_ids = keys, default_ids
-        self.spellings: list[str] = keys.items("tokens", str)
+    def __init__(self, metadata: Metadata, default_ids: dict[str, int]) -> None:
+        self.keys = metadata.under("tokenizer.ggml")
+        self.our_keys = metadata.under("tokenizer.llamalab")  # for what GGUF has no key of its own
+        self.default_ids = default_ids
+        self.spellings: list[str] = self.keys.items("tokens", str)
         self.types = list(self.per_token("token_type", TokenType.NORMAL, int))
         self.ids = {spelling: i for i, spelling in enumerate(self.spellings)}
         self.stop_ids = self._find_stops()
@@ -42,13 +44,12 @@ class Vocabulary:
             for i, kind in enumerate(self.types)
             if kind in SPECIAL_TYPES and self.spellings[i]
         }
-        # A user-defined token, such as <think>, is matched in any text. The rest steer the model, so text
-        # can spell them only on request. Some files give that looser type to their markers by mistake.
-        self.in_any_text = {
+        # A user-defined token, such as <think>, is matched in any text. Control tokens steer the model, so
+        # text can spell them only on request. Some files give the looser type to their markers by mistake.
+        self.controls = {
             spelling
             for spelling, i in self.special.items()
-            if self.types[i] == TokenType.USER_DEFINED
-            and not (i in self.stop_ids or MARKER.fullmatch(spelling))
+            if self.types[i] != TokenType.USER_DEFINED or i in self.stop_ids or MARKER.fullmatch(spelling)
         }
 
     def _find_stops(self) -> frozenset[int]:
@@ -60,7 +61,11 @@ class Vocabulary:
             and (self.types[i] in SPECIAL_TYPES or MARKER.fullmatch(spelling))
             and not (spelling == "</s>" and "<end_of_turn>" in self.ids)
         }
-        return frozenset(spelt | {i for i in map(self.named, STOP_KEYS) if i is not None})
+        named = {i for i in map(self.named, STOP_KEYS) if i is not None}
+        listed = {
+            i for i in self.keys.items("eos_token_ids", int, default=[]) if 0 <= i < len(self.spellings)
+        }
+        return frozenset(spelt | named | listed)
 
     def template_variables(self) -> dict[str, str]:
         """`pad_token` and the like. Templates join BOS and EOS to text without asking if there are any."""

@@ -124,7 +124,7 @@ FAULTS = {
     "config.json implies": lambda f: edit(f / "config.json", intermediate_size=97),
     "config.json does not exist": lambda f: (f / "config.json").unlink(),
     "not valid JSON": lambda f: (f / "tokenizer.json").write_text("{"),
-    "SentencePiece": lambda f: edit(f / "tokenizer.json", pre_tokenizer={"type": "Metaspace"}),
+    "not byte-level": lambda f: edit(f / "tokenizer.json", pre_tokenizer={"type": "Metaspace"}),
     "Lowercase": lambda f: edit(f / "tokenizer.json", normalizer={"type": "Lowercase"}),
     "malformed": lambda f: edit(f / "tokenizer.json", added_tokens=[{}]),
     "incomplete or damaged": lambda f: (f / "model.safetensors").write_bytes(b"\x08" + bytes(9)),
@@ -223,13 +223,6 @@ def test_a_model_that_was_saved_without_its_prefix(tmp_path, folder):
     model = llamalab.load(llamalab.convert(folder, tmp_path / "x.gguf"), backend="numpy")
     ids, logits = expected("llama3-scaled")
     assert distance(model.logits(ids), logits) < 1e-4
-
-
-@pytest.mark.parametrize("option", ["lstrip", "rstrip", "single_word"])
-def test_an_option_that_gguf_cannot_record_is_a_warning(tmp_path, folder, option):
-    edit(folder / "tokenizer.json", added_tokens=[{"id": 2, "content": "<|im_end|>", option: True}])
-    with pytest.warns(llamalab.LlamalabWarning, match=f"{option}.*im_end"):
-        llamalab.convert(folder, tmp_path / "x.gguf")
 
 
 def test_a_log_gets_no_progress_bar(capsys):

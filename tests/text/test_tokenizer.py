@@ -1,5 +1,6 @@
 import functools
 import json
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -11,7 +12,7 @@ from llamalab.text.merging import merge
 from llamalab.text.splitting import SPLITTERS
 from llamalab.text.tokenizer import StreamDecoder, Tokenizer
 from tests.data import make_splitters
-from tests.support import DATA, altered, public, refused, tiny_path
+from tests.support import DATA, altered, llama_cpps_cases, public, refused, tiny_path
 
 VOCABULARIES = ["gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "refact"]
 
@@ -23,12 +24,8 @@ def vocabulary(name):
 
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_llama_cpps_46_cases(name):
-    texts = public(f"vocab/{name}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    lines = public(f"vocab/{name}.out").read_text().split("\n")[:46]
-    assert len(texts) == 46
-    assert [vocabulary(name).encode(text, bos=False) for text in texts] == [
-        list(map(int, line.split())) for line in lines
-    ]
+    for text, ids in llama_cpps_cases(name):
+        assert vocabulary(name).encode(text, bos=False) == ids
 
 
 @pytest.mark.parametrize("name", ["tiny", "llama-bpe", "llama-spm", "qwen2"])
@@ -41,7 +38,8 @@ def test_decoding_undoes_encoding(name):
     )
     def check(pieces):
         for special in (False, True):
-            assert tokenizer.decode(tokenizer.encode("".join(pieces), False, special)) == "".join(pieces)
+            text = unicodedata.normalize("NFC", "".join(pieces))  # as Qwen does
+            assert tokenizer.decode(tokenizer.encode(text, False, special)) == text
 
     check()
 
@@ -52,7 +50,7 @@ def test_decoding_undoes_encoding(name):
         ("llama-bpe", " Việt", False, [128000, 101798]),
         ("llama-bpe", "1234567", False, [128000, 4513, 10961, 22]),
         ("qwen2", "<think>", False, [151667]),
-        ("qwen2", "e\u0301", False, [68, 53839]),
+        ("qwen2", "e\u0301", False, [963]),
         ("llama-spm", "", False, [1]),
         ("llama-spm", " Hello", False, [1, 29871, 15043]),
         ("llama-spm", "</s>Hi", True, [1, 2, 6324]),
@@ -117,6 +115,7 @@ def test_each_name_of_a_splitter_cuts_as_in_llama_cpp():
     for line in map(json.loads, (DATA / "splitters.jsonl").read_text().splitlines()):
         for name in line["names"].split():
             keys = dict(model="gpt2", pre=name, tokens=tokens, merges=merges, bos_token_id=0)
+            keys["normalizer.nfc"] = False  # which llama.cpp does not apply
             tokenizer = Tokenizer(Metadata({f"tokenizer.ggml.{k}": v for k, v in keys.items()}, name))
             assert tokenizer.encode(make_splitters.TEXT) == line["ids"], name
 
