@@ -1,19 +1,17 @@
-"""Change a file's metadata. llama.cpp refuses a key of the wrong type, so each keeps the one that it has."""
+"""Change a file's metadata. llama.cpp refuses a key of the wrong type, so each gets its standard one."""
 
-import difflib
 import json
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
-import gguf
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
-from llamalab._errors import LlamalabError, brief, warn
+from llamalab._errors import LlamalabError, brief
 from llamalab.files.header import SCALARS
+from llamalab.files.standard_keys import standard_type
 
 FLOATS = (GGUFValueType.FLOAT32, GGUFValueType.FLOAT64)
 # For a key that nobody knows, the first of these that holds its value.
@@ -53,13 +51,11 @@ def with_changes(metadata: Mapping[str, GGUFValue], changes: Mapping[str, Any]) 
     result = dict(metadata)
     for key, value in changes.items():
         if value is None:
-            if result.pop(key, None) is None and not describes_layout(key):
-                warn(f"There is no key {brief(key)} to remove.{_near_miss(key, metadata)}")
-            continue
-        like = metadata.get(key) or _standard(key, value)
-        result[key] = _typed_like(key, value, like) if like else _guessed(key, value)
-        if not like and (hint := _near_miss(key, metadata)):
-            warn(f"{brief(key)} was added as a new key.{hint}")
+            result.pop(key, None)
+        elif like := _type_for(key, value, metadata.get(key)):
+            result[key] = _typed_like(key, value, like)
+        else:
+            result[key] = _guessed(key, value)
     return result
 
 
@@ -117,29 +113,12 @@ def _guessed(key: str, value: Any) -> GGUFValue:
     )
 
 
-def _standard(key: str, value: Any) -> GGUFValue | None:
-    """A key that is new to a file may be one of GGUF's own: a scaling factor of 4 has to be a float."""
-    known = _standard_keys()
-    like = known.get(key) or known.get("{arch}." + key.partition(".")[2])
-    is_for_each_block = like and like.type in SCALARS and isinstance(_parsed(value), list)
-    return None if is_for_each_block else like
-
-
-@cache
-def _standard_keys() -> dict[str, GGUFValue]:
-    """The gguf package has no table of types, but a method to write each key. So each is given a try."""
-    known: dict[str, GGUFValue] = {}
-    for method in (name for name in dir(gguf.GGUFWriter) if name.startswith("add_")):
-        for sample in (1, "text"):
-            writer = gguf.GGUFWriter(None, "{arch}")
-            writer.kv_data[0].clear()
-            with suppress(TypeError, ValueError, AttributeError, IndexError):
-                getattr(writer, method)(sample)
-            known = {k: v for k, v in writer.kv_data[0].items() if v.type != GGUFValueType.ARRAY} | known
-    return known
-
-
-def _near_miss(key: str, metadata: Mapping[str, GGUFValue]) -> str:
-    close = [old for old in metadata if old.endswith(f".{key}")]
-    close += difflib.get_close_matches(key, metadata, 1, 0.92)
-    return f" Did you mean {brief(close[0])}?" if close else ""
+def _type_for(key: str, value: Any, old: GGUFValue | None) -> GGUFValue | None:
+    """A value of the type that the key should have: a scaling factor of 4 has to be a float."""
+    kind = standard_type(key)
+    if kind is None or kind == GGUFValueType.ARRAY:
+        return old
+    if old and old.type == GGUFValueType.ARRAY:  # it has one value for each block
+        return old
+    is_for_each_block = kind in SCALARS and isinstance(_parsed(value), list)
+    return None if is_for_each_block and not old else GGUFValue(None, kind)

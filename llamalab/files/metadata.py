@@ -9,6 +9,26 @@ from llamalab._errors import LlamalabError, brief, number, whole_number
 REQUIRED: Any = object()
 
 
+class WatchedKeys(dict[str, Any]):
+    """Values for a `Metadata` that note which keys are asked for, so that the others can be reported."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.asked_for: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.asked_for.add(key)
+        return super().get(key, default)
+
+
+def unknown_key(keys: "Metadata", name: str) -> LlamalabError:
+    key = brief(keys.prefix + name).strip("'")
+    return LlamalabError(
+        f"{keys.file} has the key {key}, which llamalab does not apply to this architecture, so its answers "
+        f"could be wrong. If the key means nothing, remove it: llamalab convert SOURCE TARGET --unset {key}"
+    )
+
+
 @dataclass(frozen=True)
 class Metadata:
     """GGUF metadata or a JSON object. An error names the key and the file."""
@@ -19,6 +39,11 @@ class Metadata:
 
     def under(self, prefix: str) -> "Metadata":
         return Metadata(self.values, self.file, f"{self.prefix}{prefix}.")
+
+    def by_name(self) -> dict[str, Any]:
+        """The keys under the prefix, without it."""
+        found = ((key, value) for key, value in self.values.items() if key.startswith(self.prefix))
+        return {key.removeprefix(self.prefix): value for key, value in found}
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None

@@ -100,7 +100,7 @@ def write(
         delay = 0 if total > 2e7 else 5
         with progress(desc=f"Writing {dtype or target.name}", total=total, unit="B", delay=delay) as bar:
             for name, tensor in contents.tensors.items():
-                writer.write_tensor_data(_stored(name, tensor, types[name]))
+                writer.write_tensor_data(stored_as(name, tensor, types[name]))
                 bar.update(sizes[name])
     return target
 
@@ -120,7 +120,8 @@ def _check_storable(key: str, typed: GGUFValue) -> None:
             raise LlamalabError(f"{brief(key)} holds {brief(text)}, which is not valid Unicode.")
 
 
-def _stored(name: str, tensor: Pending, kind: str) -> np.ndarray:
+def stored_as(name: str, tensor: Pending, kind: str) -> np.ndarray:
+    """All of a tensor's bytes, in the type `kind`."""
     if (original := tensor.original) and original.type == kind and not original._big_endian:
         return original.data
     if tensor.encoded:

@@ -8,10 +8,11 @@ from llamalab import rope
 from llamalab._display import html_table
 from llamalab._errors import LlamalabError, number, one_of, whole_number
 from llamalab.backends.operations import Pairing
-from llamalab.files.metadata import REQUIRED, Metadata
+from llamalab.files.metadata import Metadata, WatchedKeys, unknown_key
 from llamalab.files.tensor import Tensor
-from llamalab.rope.from_gguf import rope_from_gguf
+from llamalab.rope.from_gguf import rope_from_gguf, unknown_rope_keys
 from llamalab.rope.settings import FULL, SLIDING, NoRope
+from llamalab.rope.spellings import KEY_NAMES
 
 DEFAULT_CONTEXT_LIMIT = 4096
 CACHE_TYPES = {"f32": "float32", "f16": "float16"}
@@ -125,9 +126,7 @@ def common_config(metadata: Metadata, tensors: Mapping[str, Tensor], vocabulary:
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        ffn_dim=keys.count(
-            "feed_forward_length", keys.count("expert_feed_forward_length", 0, least=0) or REQUIRED
-        ),
+        ffn_dim=_ffn_dim(keys),
         vocabulary=vocabulary,
         context=min(trained_context, DEFAULT_CONTEXT_LIMIT),
         trained_context=trained_context,
@@ -142,6 +141,29 @@ def common_config(metadata: Metadata, tensors: Mapping[str, Tensor], vocabulary:
         ),
         attention_scale=head_size**-0.5,
     )
+
+
+def _ffn_dim(keys: Metadata) -> int:
+    """A mixture of experts may have no dense feed-forward network, and then has its experts' width."""
+    if keys.get("expert_count"):
+        return keys.count("feed_forward_length", 0, least=0) or keys.count(
+            "expert_feed_forward_length", 0, least=0
+        )
+    return keys.count("feed_forward_length")
+
+
+def refuse_unused_keys(watched: WatchedKeys, file: str) -> None:
+    """Once a config is complete, refuse any key that would have changed attention, and that nothing read."""
+    metadata = Metadata(dict(watched), file)
+    keys = metadata.under(metadata.text("general.architecture"))
+    unused = [
+        name
+        for name in keys.by_name()
+        if name.startswith(("attention.", "attn_"))
+        and keys.prefix + KEY_NAMES.get(name, name) not in watched.asked_for
+    ]
+    if unknown := unknown_rope_keys(metadata) + unused:
+        raise unknown_key(keys, unknown[0])
 
 
 def _heads(keys: Metadata, key: str) -> int:

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from itertools import permutations
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from llamalab._errors import LlamalabError, about, brief, warn
 from llamalab._memory import require_memory
 from llamalab.backends.operations import Value
 from llamalab.files.blocks import DECODERS
+from llamalab.files.metadata import Metadata
 from llamalab.files.reader import GGUFFile
 from llamalab.files.tensor import Tensor, expanded, from_array, slice_rows
 from llamalab.model.config import Config
@@ -21,27 +24,45 @@ from llamalab.rope.from_gguf import FACTOR_TENSORS
 BUNDLED = {"vision": ("v.", "mm."), "draft": ("mtp.",)}  # other models that come in the same file
 
 
+class Place(NamedTuple):
+    """Where a weight is stored: a whole tensor, or some rows of a stack."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    first_row: int | None = None
+
+
 def read_weights(file: GGUFFile, config: Config) -> dict[str, Value]:
-    """Find every weight, still in the file, and refuse a file with tensors missing or left over."""
-    name, allowed = file.path.name, _with_biases(tensor_shapes(config, tied=False))
-    tensors = {
-        _usual_name(key): tensor
-        for key, tensor in _without_bundled(file, config).items()
-        if key not in FACTOR_TENSORS
-    }
-    with about(name):
-        tensors = _unstacked(tensors, allowed)
-    for key, shape in tensor_shapes(config, tied=True).items():
-        if key not in tensors:
-            raise LlamalabError(f"{name} lacks the tensor {key}.")
-        _check_shape(f"{key} in {name}", tensors[key].shape, shape)
-    if unused := [key for key in tensors if key not in allowed]:
+    """Find every weight, still in the file."""
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
+    places = find_weights(shapes, Metadata(file.metadata, file.path.name), config)
+    skipped = []
+    for kind, names in _bundled(shapes, file.metadata, config).items():
+        nbytes = sum(file.tensors[name].nbytes for name in names)
+        skipped += [f"{len(names)} {kind} tensors ({size_text(nbytes)})"] if names else []
+    if skipped:
+        warn(f"{file.path.name} also holds {' and '.join(skipped)}, which are skipped. Text is not affected.")
+    with about(file.path.name):
+        return {name: _weight_at(name, place, file.tensors) for name, place in places.items()}
+
+
+def find_weights(stored: Shapes, metadata: Metadata, config: Config) -> dict[str, Place]:
+    """Each weight's place in a file. Refuses a file with tensors missing, left over or of the wrong shape."""
+    file, allowed = metadata.file, _with_biases(tensor_shapes(config, tied=False))
+    skipped = set(FACTOR_TENSORS).union(*_bundled(stored, metadata.values, config).values())
+    with about(file):
+        places = _places({name: shape for name, shape in stored.items() if name not in skipped}, allowed)
+    for name, shape in tensor_shapes(config, tied=True).items():
+        if name not in places:
+            raise LlamalabError(f"{file} lacks the tensor {name}.")
+        _check_shape(f"{name} in {file}", places[name].shape, shape)
+    if unused := [name for name in places if name not in allowed]:
         raise LlamalabError(
-            f"{name} has tensors that a {config.architecture} model has no use for: "
+            f"{file} has tensors that a {config.architecture} model has no use for: "
             f"{', '.join(map(brief, unused[:5]))}. Running without them would give wrong answers."
         )
-    with about(name):
-        return _as_weights(tensors, allowed)
+    with about(file):
+        return _checked(places, allowed)
 
 
 def read_arrays(arrays: Any, config: Config, weights: Mapping[str, Value]) -> dict[str, Value]:
@@ -50,13 +71,15 @@ def read_arrays(arrays: Any, config: Config, weights: Mapping[str, Value]) -> di
         example = '{"blk.3.ffn_down.weight": array}'
         raise LlamalabError(f"with_weights takes a dict, like {example}, not {brief(arrays)}.")
     allowed = _with_biases(tensor_shapes(config, tied=False))
-    tensors = _unstacked({str(name): _as_tensor(name, array) for name, array in arrays.items()}, allowed)
-    if unknown := [name for name in tensors if name not in allowed]:
+    tensors = {str(name): _as_tensor(name, array) for name, array in arrays.items()}
+    places = _unstacked({name: Place(name, tensor.shape) for name, tensor in tensors.items()}, allowed)
+    if unknown := [name for name in places if name not in allowed]:
         names = ", ".join(
             name for name in weights if name.startswith("blk.0.") or not name.startswith("blk.")
         )
         raise LlamalabError(f"There is no weight {brief(unknown[0])}. The names are like: {names}.")
-    merged = {**weights, **_as_weights(tensors, allowed)}
+    new = {name: _weight_at(name, place, tensors) for name, place in _checked(places, allowed).items()}
+    merged = {**weights, **new}
     return {name: merged[name] for name in allowed if name in merged}
 
 
@@ -77,13 +100,11 @@ def _with_biases(shapes: Shapes) -> Shapes:
     return allowed
 
 
-def _as_weights(tensors: dict[str, Tensor], allowed: Shapes) -> dict[str, Value]:
-    weights = {}
-    for name, shape in allowed.items():
-        if tensor := tensors.get(name):
-            _check_shape(name, tensor.shape, shape)
-            weights[name] = tensor if is_matrix(name, shape) else tensor.to_float32()
-    return weights
+def _checked(places: dict[str, Place], allowed: Shapes) -> dict[str, Place]:
+    """The same places, in the order of the family's list."""
+    for name, place in places.items():
+        _check_shape(name, place.shape, allowed[name])
+    return {name: places[name] for name in allowed if name in places}
 
 
 def _check_shape(subject: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
@@ -91,34 +112,55 @@ def _check_shape(subject: str, shape: tuple[int, ...], wanted: tuple[int, ...]) 
         raise LlamalabError(f"{subject} has the shape {shape}, but should have {wanted}.")
 
 
-def _unstacked(tensors: dict[str, Tensor], allowed: Shapes) -> dict[str, Tensor]:
-    """Cut each stack into its parts, which stay in place."""
-    result = dict(tensors)
-    for name, tensor in tensors.items():
+def _weight_at(name: str, place: Place, tensors: Mapping[str, Tensor]) -> Value:
+    """A matrix stays where it is, in its own type. Anything else becomes a float32 array."""
+    tensor, start = tensors[place.tensor], place.first_row
+    if is_matrix(name, place.shape):
+        whole = tensor if start is None else slice_rows(tensor, start, start + place.shape[0])
+        return whole if whole.shape == place.shape else replace(whole, shape=place.shape)
+    values = tensor.to_float32()
+    return values.reshape(place.shape) if start is None else values[start : start + place.shape[0]]
+
+
+def _places(stored: Shapes, allowed: Shapes) -> dict[str, Place]:
+    """The file's tensors by the names of the weights that they hold, however its converter stored them."""
+    places = {}
+    for stored_name, shape in stored.items():
+        name = _usual_name(stored_name, shape, allowed)
+        if name in places:
+            raise LlamalabError(f"{places[name].tensor} and {stored_name} both hold the weight {name}.")
+        wanted = allowed.get(name, shape)
+        has_extra_axis = shape == (1, *wanted) or wanted == (1, *shape)  # which llama.cpp cannot tell apart
+        places[name] = Place(stored_name, wanted if has_extra_axis else shape)
+    return _unstacked(places, allowed)
+
+
+def _usual_name(name: str, shape: tuple[int, ...], allowed: Shapes) -> str:
+    if name.endswith(".ssm_dt"):  # Ollama leaves the suffix out
+        return f"{name}.bias"
+    # Ollama's converter gives each of Mixtral's up and down projections the other's name.
+    for one, other in permutations(("ffn_up_exps", "ffn_down_exps")):
+        swapped = name.replace(one, other)
+        if shape != allowed.get(name) and shape == allowed.get(swapped):
+            return swapped
+    return name
+
+
+def _unstacked(places: dict[str, Place], allowed: Shapes) -> dict[str, Place]:
+    """Replace each stack with its parts."""
+    result = dict(places)
+    for name, stack in places.items():
         parts = _stacked_names(name)
-        is_whole = tensor.shape == allowed.get(name) or any(part in tensors for part in parts if part != name)
+        is_whole = stack.shape == allowed.get(name) or any(part in places for part in parts if part != name)
         if is_whole or not parts or not all(part in allowed for part in parts):
             continue
         heights = [allowed[part][0] for part in parts]
-        if name not in allowed or tensor.shape[:1] == (sum(heights),):
-            _check_shape(name, tensor.shape, (sum(heights), *allowed[parts[0]][1:]))
+        if name not in allowed or stack.shape[:1] == (sum(heights),):
+            _check_shape(name, stack.shape, (sum(heights), *allowed[parts[0]][1:]))
             del result[name]
             for index, part in enumerate(parts):
-                whole = tensor if len(tensor.shape) > 1 else from_array(name, tensor.to_float32())
-                result[part] = slice_rows(whole, sum(heights[:index]), sum(heights[: index + 1]))
+                result[part] = Place(stack.tensor, allowed[part], first_row=sum(heights[:index]))
     return result
-
-
-def parts_of(name: str, shape: tuple[int, ...], weights: Mapping[str, Value]) -> list[str]:
-    """The weights that a file's tensor holds, from top to bottom. A bundled model's holds none."""
-    name = _usual_name(name)
-    if name in weights and weights[name].shape == shape:
-        return [name]
-    return [part for part in _stacked_names(name) if part in weights]
-
-
-def _usual_name(name: str) -> str:
-    return re.sub(r"\.ssm_dt$", ".ssm_dt.bias", name)  # Ollama leaves the suffix out
 
 
 def _stacked_names(name: str) -> list[str]:
@@ -126,18 +168,12 @@ def _stacked_names(name: str) -> list[str]:
     return [match[1] + part + match[3] for part in STACKS.get(match[2], ())] if match else []
 
 
-def _without_bundled(file: GGUFFile, config: Config) -> dict[str, Tensor]:
-    drafts = file.metadata.get(f"{config.architecture}.nextn_predict_layers", 0)
-    draft_blocks = tuple(
-        f"blk.{config.blocks + index}." for index in range(min(int(drafts), len(file.tensors)))
-    )
-    tensors, skipped = dict(file.tensors), []
-    for kind, prefixes in (BUNDLED | {"draft": BUNDLED["draft"] + draft_blocks}).items():
-        if found := [tensors.pop(name) for name in file.tensors if name.startswith(prefixes)]:
-            skipped.append(f"{len(found)} {kind} tensors ({size_text(sum(t.nbytes for t in found))})")
-    if skipped:
-        warn(f"{file.path.name} also holds {' and '.join(skipped)}, which are skipped. Text is not affected.")
-    return tensors
+def _bundled(stored: Shapes, metadata: Mapping[str, Any], config: Config) -> dict[str, list[str]]:
+    """The tensors of other models in the same file, by the kind of model."""
+    drafts = min(int(metadata.get(f"{config.architecture}.nextn_predict_layers", 0)), len(stored))
+    draft_blocks = tuple(f"blk.{config.blocks + index}." for index in range(drafts))
+    prefixes = BUNDLED | {"draft": BUNDLED["draft"] + draft_blocks}
+    return {kind: [name for name in stored if name.startswith(start)] for kind, start in prefixes.items()}
 
 
 def in_memory(weights: dict[str, Value], everything: bool, file: str) -> dict[str, Value]:

@@ -1,6 +1,7 @@
 """A model as a GGUF file: its own file, with whatever has changed since it was loaded."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,19 +17,24 @@ from llamalab.files.blocks import Array, Bytes
 from llamalab.files.copying import contents_of, copy_of, rows_of
 from llamalab.files.disk import checked_target, protect
 from llamalab.files.encoding import ENCODABLE, encode
-from llamalab.files.keys import checked_changes
+from llamalab.files.keys import checked_changes, with_changes
 from llamalab.files.metadata import Metadata
 from llamalab.files.reader import GGUFFile
-from llamalab.files.tensor import Tensor, from_array, row_ranges, stored_rows
+from llamalab.files.tensor import BLOCKS, Tensor, from_array, row_ranges, stored_bytes, stored_rows
 from llamalab.files.writer import Pending, checked_dtype, write
 from llamalab.model.config import Config, with_choices
 from llamalab.model.engine import Engine
 from llamalab.model.families import config_from, family_of, read_config
-from llamalab.model.reading import parts_of
+from llamalab.model.key_changes import safe_changes
+from llamalab.model.reading import find_weights
 from llamalab.rope.from_gguf import FACTOR_TENSORS
+from llamalab.rope.schemes import stretched_context
 from llamalab.rope.to_gguf import rope_to_gguf
 
-STAND_IN = "Q8_0"  # for a type that only llama.cpp can write. Its blocks of 32 divide those of all the others
+# A changed tensor takes the first of these that keeps the edit, if its own type does not.
+FINER_TYPES = ("Q8_0", "F16", "F32")
+LARGEST_ROUNDING = 0.02  # the norm of the rounding error, as a share of the norm of the edit
+OLD_SCALING = re.compile(r"rope\.(scale_linear|freq_scale|scaling\.(?!finetuned))")
 
 
 def save(
@@ -43,40 +49,41 @@ def save(
     protect(file.parts, target, "saving")
     contents = contents_of(file)
     rope_keys, rope_tensors = _rope_changes(file, engine.config)
+    contents = contents._replace(metadata=with_changes(contents.metadata, rope_keys))
     for name, tensor in rope_tensors.items():
         contents.tensors.pop(name, None)
         contents.tensors.update({name: copy_of(tensor)} if tensor else {})
-    changed = dict(_changed_tensors(file, weights))
-    stood_in = {name: t for name, t in changed.items() if t.type not in ENCODABLE and not t.original}
-    if stood_in and not dtype:
-        types = " and ".join(sorted({str(tensor.type) for tensor in stood_in.values()}))
-        warn(
-            f"Only llama.cpp can write {types}, so {_listed(list(stood_in))} will be {STAND_IN}, which is "
-            "finer and larger. For the smaller type, save with dtype='f16' and run llama-quantize on that."
-        )
-    contents.tensors.update(changed | {name: t._replace(type=STAND_IN) for name, t in stood_in.items()})
-    return write(contents, target, dtype, rope_keys | changes)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    changes = safe_changes(contents, changes, target.name)
+    contents.tensors.update(_changed_tensors(file, engine.config, weights, choose_types=not dtype))
+    return write(contents, target, dtype, changes)
 
 
 # Weights
 
 
-def _changed_tensors(file: GGUFFile, weights: Mapping[str, Value]) -> Iterator[tuple[str, Pending]]:
+def _changed_tensors(
+    file: GGUFFile, config: Config, weights: Mapping[str, Value], choose_types: bool
+) -> Iterator[tuple[str, Pending]]:
     """By the file's names. Values are compared, since an expanded weight may still be the same."""
     left = {name: w if isinstance(w, Tensor) else from_array(name, w.copy()) for name, w in weights.items()}
-    for name, old in file.tensors.items():
-        parts = [left.pop(part) for part in parts_of(name, old.shape, weights)]
-        if parts and not _is_same(old, parts):
-            yield name, _pending(old.type, parts, old)
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
+    places = find_weights(shapes, Metadata(file.metadata, file.path.name), config)
+    held: dict[str, list[Tensor]] = defaultdict(list)  # the weights in each tensor, from top to bottom
+    for name, place in sorted(places.items(), key=lambda item: item[1].first_row or 0):
+        weight = left.pop(name)
+        is_whole = place.first_row is None
+        held[place.tensor].append(replace(weight, shape=shapes[place.tensor]) if is_whole else weight)
+
+    for name, parts in held.items():
+        if not _is_same(file.tensors[name], parts):
+            yield name, _pending(file.tensors[name], parts, choose_types)
     if output := left.pop("output.weight", None):  # no longer tied
-        yield "output.weight", _pending(file.tensors["token_embd.weight"].type, [output])
+        embedding = replace(file.tensors["token_embd.weight"], name="output.weight")
+        yield "output.weight", _pending(embedding, [output], choose_types)
     if left:
-        warn(f"{file.path.name} had no {_listed(list(left))}. llama.cpp may refuse a file with a new bias.")
-        yield from ((name, _pending("F32", [bias])) for name, bias in left.items())
+        names = ", ".join(list(left)[:3]) + (f" and {len(left) - 3} more" if len(left) > 3 else "")
+        warn(f"{file.path.name} had no {names}. llama.cpp may refuse a file with a new bias.")
+        yield from ((name, copy_of(bias)) for name, bias in left.items())
 
 
 def _is_same(old: Tensor, parts: list[Tensor]) -> bool:
@@ -102,25 +109,57 @@ def _stacked(parts: list[Tensor], start: int, stop: int) -> Array:
     return np.concatenate(rows)
 
 
-def _pending(kind: str, parts: list[Tensor], old: Tensor | None = None) -> Pending:
-    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    pending = Pending(shape, partial(_stacked, parts), type=kind)
-    if all(part.type == kind for part in parts):  # such as a tensor from another file
+def _pending(old: Tensor, parts: list[Tensor], choose_type: bool) -> Pending:
+    """The tensor that takes the place of `old`."""
+    pending = Pending(old.shape, partial(_stacked, parts), encoded=partial(_encoded, old, parts))
+    types = {part.type for part in parts}
+    if len(types) == 1 and types != {"F32"}:  # a tensor from another file keeps its bytes
         data = np.concatenate([part.data for part in parts]) if parts[1:] else parts[0].data
-        return pending._replace(original=replace(parts[0], shape=shape, data=data))
-    return pending._replace(encoded=partial(_patched, old, parts)) if old and kind in ENCODABLE else pending
+        return pending._replace(type=parts[0].type, original=replace(parts[0], shape=old.shape, data=data))
+    return pending._replace(type=_type_that_keeps_edit(old, parts)) if choose_type else pending
 
 
-def _patched(old: Tensor, parts: list[Tensor], kind: str) -> Bytes:
-    """The rows that have not changed keep their bytes: rounding them a second time could move them."""
-    chunks = []
+def _type_that_keeps_edit(old: Tensor, parts: list[Tensor]) -> str:
+    """Rounding to a coarse type would take most of a small edit's values back to where they were."""
+    finer = [
+        kind
+        for kind in FINER_TYPES
+        if old.shape[-1] % BLOCKS[kind][0] == 0 and stored_bytes(old.shape, kind) >= old.nbytes
+    ]
+    for kind in dict.fromkeys([old.type, *finer]):
+        if kind != "F32" and kind in ENCODABLE and _keeps_edit(old, parts, kind):
+            return kind
+    return "F32"
+
+
+def _keeps_edit(old: Tensor, parts: list[Tensor], kind: str) -> bool:
+    edit = error = 0.0  # sums of squares
     for start, stop in row_ranges(old.shape):
         values = _stacked(parts, start, stop)
-        chunks.append(np.array(encode(old.name, values, kind)).reshape(stop - start, -1))
-        if kind == old.type:
-            same = _same_rows(rows_of(old, start, stop), values)
-            chunks[-1][same] = stored_rows(old)[start:stop][same]
-    return np.concatenate(chunks)
+        try:
+            data = _encoded_rows(old, values, start, kind)
+        except LlamalabError:  # a value is too large for this type
+            return False
+        rounded = Tensor(old.name, values.shape, kind, 0, data.reshape(-1)).to_float32()
+        with np.errstate(invalid="ignore", over="ignore"):
+            edit += np.square(values - rows_of(old, start, stop), dtype=np.float64).sum()
+            error += np.square(values - rounded, dtype=np.float64).sum()
+    return error <= LARGEST_ROUNDING**2 * edit
+
+
+def _encoded(old: Tensor, parts: list[Tensor], kind: str) -> Bytes:
+    ranges = row_ranges(old.shape)
+    return np.concatenate([_encoded_rows(old, _stacked(parts, *rows), rows[0], kind) for rows in ranges])
+
+
+def _encoded_rows(old: Tensor, values: Array, start: int, kind: str) -> Bytes:
+    """The rows that have not changed keep their bytes: rounding them a second time could move them."""
+    stop = start + len(values)
+    data = np.array(encode(old.name, values, kind)).reshape(len(values), -1)
+    if kind == old.type:
+        same = _same_rows(rows_of(old, start, stop), values)
+        data[same] = stored_rows(old)[start:stop][same]
+    return data
 
 
 # RoPE
@@ -129,50 +168,54 @@ def _patched(old: Tensor, parts: list[Tensor], kind: str) -> Bytes:
 def _rope_changes(file: GGUFFile, config: Config) -> tuple[dict[str, Any], dict[str, Tensor | None]]:
     """The keys and tensors that record `load`'s rope_theta and rope_scaling. None removes one."""
     own = with_choices(read_config(file), config.context, config.cache_type, None, None)
-    prefix, scaling = f"{config.architecture}.", config.rope_scaling
-    keys: dict[str, Any] = (
-        {} if config.rope_theta == own.rope_theta else {"rope.freq_base": config.rope_theta}
-    )
+    keys: dict[str, Any] = {}
     tensors: dict[str, Tensor | None] = {}
-    if scaling != own.rope_scaling:
-        stale = re.compile(rf"{prefix}rope\.(scale_linear|scaling\.(?!finetuned|original_context_length))")
-        keys = {key.removeprefix(prefix): None for key in file.metadata if stale.match(key)}
-        new_keys, arrays = rope_to_gguf(_recordable(config))
+    if config.rope_theta != own.rope_theta:
+        keys["rope.freq_base"] = config.rope_theta
+    if config.rope_scaling != own.rope_scaling:
+        stated = Metadata(file.metadata, file.path.name).under(config.architecture).by_name()
+        keys = dict.fromkeys(filter(OLD_SCALING.match, stated))
+        new_keys, arrays = _scaling_keys(own, config)
         keys |= new_keys
         tensors = dict.fromkeys(FACTOR_TENSORS)
         tensors |= {name: from_array(name, array.astype(np.float32)) for name, array in arrays.items()}
-        if arrays.keys() - family_of(config).rope_tensors:
-            raise _cannot_record(config)
-    keys = {prefix + key: value for key, value in keys.items()}
-    if keys:  # read back what is about to be written
-        kept = {name: tensor for name, tensor in (file.tensors | tensors).items() if tensor}
-        saved = config_from(Metadata(file.metadata | keys, file.path.name), config.vocabulary, kept)
-        if not _turns_alike(with_choices(saved, config.context, config.cache_type, None, None), config):
-            raise _cannot_record(config)
+    keys = {f"{config.architecture}.{name}": value for name, value in keys.items()}
+    if keys:
+        _check_read_back(file, config, keys, tensors)
     return keys, tensors
 
 
-def _recordable(config: Config) -> rope.Settings:
-    size, theta, scaling = config.rotated_size, config.rope_theta, config.rope_scaling
-    if isinstance(scaling, rope.DynamicNTK):
-        raise _cannot_record(config)
-    if isinstance(scaling, rope.NTK) and size > 2:  # it is only a larger theta
-        theta, scaling = theta * scaling.factor ** (size / (size - 2)), rope.NoScaling()
-    return rope.Settings(config.head_size, size, theta, scaling)
+def _scaling_keys(own: Config, config: Config) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """What records `config`'s scaling, in a file that had `own`'s."""
+    scaling = config.rope_scaling
+    settings = rope.Settings(config.head_size, config.rotated_size, config.rope_theta, scaling)
+    keys, arrays = rope_to_gguf(settings, family_of(config).rope_tensors)
+    unscaled_length = getattr(own.rope_scaling, "original_context", None) or own.trained_context
+    defaults = {
+        "rope.scaling.type": "none",  # some files are scaled unless they say otherwise
+        "rope.scaling.original_context_length": own.query_growth[1] if own.query_growth else unscaled_length,
+        "context_length": stretched_context(scaling, unscaled_length) or own.trained_context,
+    }
+    return defaults | keys, arrays
 
 
-def _turns_alike(one: Config, other: Config) -> bool:
-    def turns(config: Config) -> np.ndarray:
+def _check_read_back(
+    file: GGUFFile, config: Config, keys: dict[str, Any], tensors: dict[str, Tensor | None]
+) -> None:
+    """Read the config that is about to be written, and refuse one that would not rotate as `config` does."""
+
+    def rotation(config: Config) -> np.ndarray:
         frequencies = rope.frequencies(config.rotated_size, config.rope_theta, config.rope_scaling)
         return np.append(frequencies, config.rope_scaling.magnitude)
 
-    alike = (one.query_growth, one.by_block) == (other.query_growth, other.by_block)
-    return alike and np.allclose(turns(one), turns(other), rtol=1e-5, atol=0)
-
-
-def _cannot_record(config: Config) -> LlamalabError:
-    return LlamalabError(
-        f"A {config.architecture} file cannot record the RoPE that this model was loaded with (theta "
-        f"{config.rope_theta:g}, {type(config.rope_scaling).__name__}). Load it without rope_theta and "
-        "rope_scaling, save that, and give them again when you load the new file."
-    )
+    values = {key: value for key, value in (file.metadata | keys).items() if value is not None}
+    kept = {name: tensor for name, tensor in (file.tensors | tensors).items() if tensor}
+    saved = config_from(Metadata(values, file.path.name), config.vocabulary, kept)
+    saved = with_choices(saved, config.context, config.cache_type, None, None)
+    same_blocks = (saved.query_growth, saved.by_block) == (config.query_growth, config.by_block)
+    if not (same_blocks and np.allclose(rotation(saved), rotation(config), rtol=1e-5, atol=0)):
+        raise LlamalabError(
+            f"A {config.architecture} file cannot record the RoPE that this model was loaded with (theta "
+            f"{config.rope_theta:g}, {type(config.rope_scaling).__name__}). Load it without rope_theta and "
+            "rope_scaling, save that, and give them again when you load the new file."
+        )

@@ -32,6 +32,8 @@ SLIDING_ONLY = _names("afmoe beam llama4 maple muse-glimmer muse-spark ricursive
 COMPRESSING = _names("deepseek4 deepseek41")
 # rope.scaling.yarn_log_multiplier holds a tenth of its usual value.
 TENTH_MULTIPLIER = _names("deepseek2 deepseek32 glm-dsa mistral4 xing4_0")
+# With YaRN, rope.scaling.attn_factor is the whole magnitude. Only Ollama's converter writes it for these.
+WHOLE_MAGNITUDE = _names("laguna olmo2")
 
 # One RoPE, which the usual keys describe. Some of their layers may have none.
 PLAIN = _names("""

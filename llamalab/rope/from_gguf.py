@@ -9,18 +9,38 @@ import numpy as np
 from llamalab import rope
 from llamalab._errors import LlamalabError, about, brief, warn
 from llamalab.files.metadata import Metadata
-from llamalab.files.tensor import Tensor
+from llamalab.files.tensor import Tensor, from_array
 from llamalab.rope import architectures
 from llamalab.rope.schemes import yarn_magnitude
 from llamalab.rope.settings import FULL, SLIDING, NoRope, of_layers
+from llamalab.rope.spellings import KEY_NAMES, standard_keys
 
-FACTOR_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+# Each tensor of divisors, and our own key for it where llama.cpp would refuse the tensor.
+DIVISOR_KEYS = {
+    "rope_freqs.weight": "divisors",
+    "rope_factors_short.weight": "short_divisors",
+    "rope_factors_long.weight": "long_divisors",
+}
+FACTOR_TENSORS = tuple(DIVISOR_KEYS)
+# The keys under rope.scaling, or under rope.swa.scaling for layers with a sliding window.
+SCALING_KEYS = (
+    "type", "factor", "original_context_length", "finetuned", "attn_factor", "mscale", "yarn_attn_factor",
+    "yarn_beta_fast", "yarn_beta_slow", "yarn_ext_factor", "yarn_log_multiplier", "yarn_truncate",
+    "dynamic_ntk_factor", *DIVISOR_KEYS.values(),  # our own
+)  # fmt: skip
+ROPE_KEYS = {
+    "rope.dimension_count", "rope.dimension_count_swa", "rope.freq_base", "rope.freq_base_swa",
+    "rope.freq_scale", "rope.scale_linear", "rope.partial_rotary_factor", "rope.swa.partial_rotary_factor",
+    "rope.dimension_sections", "rope.mrope_interleaved", "rope.section_order",
+    *(f"{group}.{name}" for group in ("rope.scaling", "rope.swa.scaling") for name in SCALING_KEYS),
+}  # fmt: skip
 DOES_NOT_TURN = 1e30  # the divisor that stands for infinity
 USUAL_THETA = 10_000.0
 
 
 def rope_from_gguf(metadata: Metadata, tensors: Mapping[str, Tensor]) -> rope.Settings:
     """Every RoPE of the model, in `.layers`. Raises `NoRope` if it has none."""
+    metadata = standard_keys(metadata, tensors)
     architecture = metadata.text("general.architecture")
     keys = metadata.under(architecture)
     if reason := _why_no_rope(architecture, keys):
@@ -33,6 +53,17 @@ def rope_from_gguf(metadata: Metadata, tensors: Mapping[str, Tensor]) -> rope.Se
             "llama.cpp. Its RoPE is read from the usual keys, and may be wrong."
         )
     return settings
+
+
+def unknown_rope_keys(metadata: Metadata) -> list[str]:
+    """The keys under rope. that `rope_from_gguf` does not understand, without the architecture's name."""
+    architecture = metadata.text("general.architecture")
+    known = ROPE_KEYS | KEY_NAMES.keys() | ({"rope.scaling.alpha"} if architecture == "hunyuan_vl" else set())
+    return [
+        name
+        for name in metadata.under(architecture).by_name()
+        if name.startswith("rope.") and name not in known
+    ]
 
 
 def _why_no_rope(architecture: str, keys: Metadata) -> str | None:
@@ -53,7 +84,8 @@ def _why_no_rope(architecture: str, keys: Metadata) -> str | None:
 def _layers(architecture: str, keys: Metadata, tensors: Mapping[str, Tensor]) -> dict[str, rope.Settings]:
     head_size = keys.count("attention.key_length_mla", None) or keys.count("attention.key_length", None)
     head_size = head_size or keys.count("embedding_length") // keys.count("attention.head_count")
-    size = keys.count("rope.dimension_count", head_size)
+    share = keys.real("rope.partial_rotary_factor", 1.0, above=0, most=1)
+    size = keys.count("rope.dimension_count", int(head_size * share))
     theta = keys.real("rope.freq_base", USUAL_THETA, above=0)
     if architecture in architectures.SLIDING_ONLY:
         theta = keys.real("rope.freq_base_swa", theta, above=0)
@@ -75,6 +107,12 @@ def _layers(architecture: str, keys: Metadata, tensors: Mapping[str, Tensor]) ->
         layers[SLIDING] = _sliding(architecture, keys, plain)
     elif architecture in architectures.SLIDING_SCALED or architecture not in architectures.CHECKED:
         layers[SLIDING] = scaled(_sliding(architecture, keys, plain))
+    if SLIDING in layers and (own := keys.under("rope.swa.scaling").by_name()):
+        values = {f"rope.scaling.{name}": value for name, value in own.items()}
+        own_keys = Metadata(values | {"context_length": plain.trained_context}, keys.file)
+        layers[SLIDING] = replace(
+            layers[SLIDING], scaling=_scaling(architecture, own_keys, {}, layers[SLIDING])
+        )
     return layers
 
 
@@ -90,7 +128,9 @@ def _sliding(architecture: str, keys: Metadata, usual: rope.Settings) -> rope.Se
     is_gemma4 = architecture.startswith("gemma4")  # its global heads are wider than its sliding ones
     head_size = keys.count("attention.key_length_swa", min(usual.head_size, 256) if is_gemma4 else None)
     head_size = keys.count("attention.key_length_mla_swa", head_size or usual.head_size)
-    size = keys.count("rope.dimension_count_swa", min(usual.rotated_size, head_size))
+    share = keys.real("rope.swa.partial_rotary_factor", None, above=0, most=1)
+    size = int(head_size * share) if share else min(usual.rotated_size, head_size)
+    size = keys.count("rope.dimension_count_swa", size)
     theta = keys.real("rope.freq_base_swa", usual.theta, above=0)
     return replace(usual, head_size=head_size, rotated_size=size, theta=theta)
 
@@ -103,16 +143,19 @@ def _scaling(
     scheme = _scheme(architecture, keys)
     divisors = scheme.divisors(plain.rotated_size, plain.theta)
     magnitude = keys.real("rope.scaling.attn_factor", 1.0, above=0) * scheme.magnitude
+    if architecture in architectures.WHOLE_MAGNITUDE:
+        magnitude = keys.real("rope.scaling.attn_factor", scheme.magnitude)
+    stored = _stored_divisors(keys, tensors)
 
     def divided_by(name: str) -> list[float]:
         shapes = [(pairs,), (2 * pairs,)] if architecture == "step35" else [(pairs,)]  # it pads the tensor
-        if name not in tensors or tensors[name].shape not in shapes:
+        if name not in stored or stored[name].shape not in shapes:
             raise LlamalabError(f"{keys.file} needs a tensor {name} with one value for each RoPE pair.")
-        stored = tensors[name].to_float32()[:pairs]
-        return np.where(stored >= np.float32(DOES_NOT_TURN), np.inf, divisors * stored).tolist()
+        values = stored[name].to_float32()[:pairs]
+        return np.where(values >= np.float32(DOES_NOT_TURN), np.inf, divisors * values).tolist()
 
-    is_long_rope = keys.get("rope.scaling.type") == "longrope" or tensors.keys() & FACTOR_TENSORS[1:]
-    if "rope_freqs.weight" in tensors:
+    is_long_rope = keys.get("rope.scaling.type") == "longrope" or stored.keys() & FACTOR_TENSORS[1:]
+    if "rope_freqs.weight" in stored:
         if is_long_rope:
             raise LlamalabError(
                 f"{keys.file} has both rope_freqs.weight and LongRoPE, so its RoPE is unclear."
@@ -128,21 +171,36 @@ def _scaling(
     return rope.Divisors(divisors.tolist(), magnitude)
 
 
+def _stored_divisors(keys: Metadata, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By the tensors' names. Ollama writes empty tensors for a Phi-3 that has no LongRoPE."""
+    stored = {name: tensors[name] for name in FACTOR_TENSORS if name in tensors and tensors[name].size}
+    for name, key in DIVISOR_KEYS.items():
+        if values := keys.items(f"rope.scaling.{key}", float, int, default=None):
+            stored[name] = from_array(name, np.array(values, np.float32))
+    return stored
+
+
 def _scheme(architecture: str, keys: Metadata) -> rope.Scaling:
     kind = keys.text("rope.scaling.type", "linear")  # a factor with no type is linear
-    factor = keys.real("rope.scaling.factor", 0, least=0) or keys.real("rope.scale_linear", 0, least=0) or 1
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise LlamalabError(f"{keys.file} uses the RoPE scaling {brief(kind)}, which is not supported.")
+    factor = (
+        keys.real("rope.scaling.factor", 0, least=0)
+        or keys.real("rope.scale_linear", 0, least=0)
+        or 1 / (keys.real("rope.freq_scale", 0, least=0) or 1)
+    )
     if kind == "yarn":
         return _yarn(architecture, keys, factor)
     if architecture == "hunyuan_vl" and (alpha := keys.real("rope.scaling.alpha", 0, least=0)):
         return rope.NTK(alpha)
-    if kind == "none" or factor == 1:
-        return rope.NoScaling()
-    original = keys.count("rope.scaling.original_context_length", 0, least=0) or None
-    if architecture == "gemma3":
-        original = original or gemma3_original_context(keys.count("context_length", None))
-    return rope.Linear(factor, original_context=original)
+    if kind != "none" and factor != 1:
+        original = keys.count("rope.scaling.original_context_length", 0, least=0) or None
+        if architecture == "gemma3":
+            original = original or gemma3_original_context(keys.count("context_length", None))
+        return rope.Linear(factor, original_context=original)
+    if dynamic := keys.real("rope.scaling.dynamic_ntk_factor", None, above=0):
+        return rope.DynamicNTK(dynamic, _original_context(keys))
+    return rope.NoScaling()
 
 
 def _yarn(architecture: str, keys: Metadata, factor: float) -> rope.YaRN:
@@ -160,7 +218,13 @@ def _yarn(architecture: str, keys: Metadata, factor: float) -> rope.YaRN:
     if architecture in architectures.COMPRESSING or (multiplier and architecture == "deepseek2"):
         scheme = replace(scheme, attention_factor=1.0)
     elif multiplier:
-        scheme = replace(scheme, attention_factor=scheme.magnitude / yarn_magnitude(factor, multiplier))
+        numerator = yarn_magnitude(factor, keys.real("rope.scaling.mscale", 0, least=0) or 1.0)
+        scheme = replace(scheme, attention_factor=numerator / yarn_magnitude(factor, multiplier))
+    if keys.real("rope.scaling.yarn_ext_factor", 1.0) not in (1.0, -1.0):  # -1 is llama.cpp's "not set"
+        raise LlamalabError(
+            f"{keys.label('rope.scaling.yarn_ext_factor')} (or extrapolation_factor) is not 1, which is "
+            "not supported."
+        )
 
     stated = keys.real("rope.scaling.yarn_attn_factor", scheme.magnitude)
     if stated > 0 and not math.isclose(stated, scheme.magnitude, rel_tol=1e-4):

@@ -225,6 +225,16 @@ class LongRoPE(Scaling):
         return f"LongRoPE({chosen}, original_context={self.original_context}, magnitude={self.magnitude:g})"
 
 
+def stretched_context(scaling: Scaling, unscaled: int) -> int | None:
+    """The length that a scheme reaches, in a model trained to `unscaled`. None if it has no single factor."""
+    if isinstance(scaling, NoScaling | DynamicNTK):  # dynamic NTK does nothing within the trained length
+        return unscaled
+    if not isinstance(scaling, Linear | _Stretch):
+        return None
+    original = getattr(scaling, "original_context", None) or unscaled
+    return max(round(scaling.factor * original), unscaled)
+
+
 def yarn_magnitude(factor: float, mscale: float = 1.0) -> float:
     """How much YaRN lengthens queries and keys. Some models weight the logarithm, by `mscale`."""
     return 1 + 0.1 * mscale * math.log(max(factor, 1))

@@ -10,7 +10,8 @@ from llamalab.files.copying import contents_of
 from llamalab.files.disk import checked_target, protect
 from llamalab.files.keys import checked_changes
 from llamalab.files.reader import open_gguf
-from llamalab.files.writer import checked_dtype, write
+from llamalab.files.writer import Contents, checked_dtype, write
+from llamalab.model.key_changes import safe_changes
 from llamalab.sources import hub
 from llamalab.sources.checkpoint import Checkpoint
 from llamalab.sources.hf_download import downloaded_checkpoint
@@ -42,8 +43,11 @@ def convert(
     only_keys = dtype is USUAL_DTYPE and metadata is not None
     dtype, changes, target = checked_dtype(dtype), checked_changes(metadata), checked_target(target)
 
+    def write_changed(contents: Contents, dtype: str | None) -> Path:
+        return write(contents, target, dtype, safe_changes(contents, changes, target.name))
+
     def from_checkpoint(checkpoint: Checkpoint) -> Path:
-        return write(checkpoint.contents(), target, dtype or checkpoint.dtype(), changes)
+        return write_changed(checkpoint.contents(), dtype or checkpoint.dtype())
 
     address = hub.parse_address(source)
     if address and not address.file:
@@ -55,4 +59,4 @@ def convert(
         return from_checkpoint(Checkpoint(path, path.resolve().name))
     file = open_gguf(gguf_path(source))
     protect(file.parts, target, "converting")
-    return write(contents_of(file), target, None if only_keys else dtype, changes)
+    return write_changed(contents_of(file), None if only_keys else dtype)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from llamalab import rope
 from llamalab._errors import LlamalabError, brief
 from llamalab.files.metadata import Metadata
 from llamalab.model.families import FAMILIES, MOST_BLOCKS
@@ -17,7 +16,7 @@ from llamalab.rope.config_defaults import defaults_for, known_types
 from llamalab.rope.config_keys import text_model
 from llamalab.rope.from_config import rope_from_config
 from llamalab.rope.settings import SLIDING
-from llamalab.rope.to_gguf import rope_to_gguf
+from llamalab.rope.to_gguf import rope_to_gguf, sliding_rope_to_gguf
 
 FAMILY_OF = {model_type: family for family in FAMILIES for model_type in family.model_types}
 VISION_TYPES = {model_type: tied for family in FAMILIES for model_type, tied in family.vision_types.items()}
@@ -100,15 +99,10 @@ class HFConfig:
         if settings.rotated_size != settings.head_size and not self.model_type.partial_rope:
             raise LlamalabError(f"{file} has a partial_rotary_factor, which this family cannot have.")
         if not self.model_type.sliding_rope:
-            return rope_to_gguf(settings)
-        keys, tensors = rope_to_gguf(replace(settings, others=()))
+            return rope_to_gguf(settings, self.family.rope_tensors)
+        keys, tensors = rope_to_gguf(replace(settings, others=()), self.family.rope_tensors)
         if "attention.sliding_window" in self.keys:
-            sliding = settings.layers.get(SLIDING, settings)
-            if sliding.scaling != rope.NoScaling() or sliding.rotated_size != settings.rotated_size:
-                raise LlamalabError(
-                    f"{file} changes more than theta in its sliding layers' RoPE, which GGUF cannot record."
-                )
-            keys["rope.freq_base_swa"] = sliding.theta
+            keys |= sliding_rope_to_gguf(settings.layers.get(SLIDING, settings), settings.rotated_size)
         return keys, tensors
 
 

@@ -1,13 +1,16 @@
 """`read_rope`: any model's RoPE settings, without its weights."""
 
 import os
+from collections.abc import Mapping
 
 from llamalab import rope
-from llamalab._errors import as_path, warn
-from llamalab.files.metadata import Metadata
+from llamalab._errors import as_path, brief, warn
+from llamalab.files.metadata import Metadata, unknown_key
 from llamalab.files.reader import open_gguf
+from llamalab.files.tensor import Tensor
+from llamalab.model.families import ARCHITECTURES
 from llamalab.rope.from_config import rope_from_config
-from llamalab.rope.from_gguf import rope_from_gguf
+from llamalab.rope.from_gguf import rope_from_gguf, unknown_rope_keys
 from llamalab.sources import hub, remote
 from llamalab.sources.hf_json import is_json, read_json
 from llamalab.sources.paths import downloaded_path, only_gguf
@@ -31,7 +34,7 @@ def read_all_ropes(source: str | os.PathLike[str]) -> rope.Settings:
             return rope_from_config(remote.read_config(address))
         if not downloaded_path(address).is_file():
             metadata, _, factors = remote.read_gguf(address)
-            return rope_from_gguf(metadata, factors)
+            return _rope_of_gguf(metadata, factors)
     path = downloaded_path(address) if address else as_path(source)
     if os.path.exists(path / "config.json"):
         path /= "config.json"
@@ -39,4 +42,15 @@ def read_all_ropes(source: str | os.PathLike[str]) -> rope.Settings:
     if is_json(path):
         return rope_from_config(read_json(path))
     file = open_gguf(path)
-    return rope_from_gguf(Metadata(file.metadata, path.name), file.tensors)
+    return _rope_of_gguf(Metadata(file.metadata, path.name), file.tensors)
+
+
+def _rope_of_gguf(metadata: Metadata, tensors: Mapping[str, Tensor]) -> rope.Settings:
+    settings = rope_from_gguf(metadata, tensors)
+    architecture = metadata.text("general.architecture")
+    for name in unknown_rope_keys(metadata):
+        if architecture in ARCHITECTURES:  # for these, every key that a converter writes is known
+            raise unknown_key(metadata.under(architecture), name)
+        key = brief(f"{architecture}.{name}")
+        warn(f"{metadata.file} has the key {key}, which is not understood, so its RoPE may be read wrongly.")
+    return settings

@@ -63,6 +63,15 @@ def _compile(source: str) -> tuple[BoundedSandbox, jinja2.Template]:
     return sandbox, sandbox.build(source)
 
 
+def syntax_problem(source: str) -> str | None:
+    """Why a template does not compile, or None if it does."""
+    try:
+        _compile(source)
+    except (LimitError, jinja2.TemplateError, RecursionError) as error:
+        return printable(str(error)[:400])
+    return None
+
+
 def render(source: str, file: str, variables: dict[str, Any], now: datetime | None, messages: Any) -> str:
     def strftime_now(layout: str) -> str:
         return (now or datetime.now()).strftime(layout[:200])

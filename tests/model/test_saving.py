@@ -113,8 +113,7 @@ def test_rows_that_did_not_change_are_not_rounded_again(tmp_path):
 def test_a_changed_k_quant_becomes_q8_0_unless_it_is_given_as_one(tmp_path):
     model, name = tiny("qwen2-Q4_K_M"), "blk.0.ffn_gate.weight"
     assert model.file.tensors[name].type == "Q4_K"
-    with pytest.warns(LlamalabWarning, match=f"Q4_K, so {name} will be Q8_0"):
-        path = model.with_weights({name: -values(model, name)}).save(tmp_path / "m.gguf")
+    path = model.with_weights({name: -values(model, name)}).save(tmp_path / "m.gguf")
     assert changes(model.file.path, path) == ({}, {name})
     due = gguf.quantize(-values(model, name), gguf.GGMLQuantizationType.Q8_0)
     np.testing.assert_array_equal(read_with_gguf(path)[1][name][0], due)
@@ -135,12 +134,94 @@ def test_a_changed_k_quant_becomes_q8_0_unless_it_is_given_as_one(tmp_path):
         ("phi3-longrope-partial", {"rope_scaling": rope.NoScaling()}),
         ("gemma3", {"rope_theta": 50.0}),
         ("mistral3", {"rope_scaling": rope.Linear(2)}),
+        ("llama2", {"rope_scaling": rope.DynamicNTK(2, 32)}),
+        ("qwen3", {"rope_scaling": rope.YaRN(4, 32, truncate=False)}),
     ],
 )
+@pytest.mark.filterwarnings("error::llamalab.LlamalabWarning")
 def test_the_rope_that_load_was_given_is_saved(tmp_path, name, options):
     model, (ids, own) = tiny(name, **options), expected(name)
     assert distance(model.logits(ids), own) > 1e-3
     assert distance(reloaded(model.save(tmp_path / "m.gguf")).logits(ids), model.logits(ids)) < 1e-5
+
+
+@pytest.mark.parametrize("scaling", [rope.Llama3(8, 1, 4, 32), rope.LongRoPE([1.5] * 8, [3] * 8, 32, 1.1)])
+def test_divisors_that_llama_cpp_would_refuse_as_tensors_are_saved_as_keys(tmp_path, scaling):
+    model, ids = tiny("qwen2", rope_scaling=scaling), expected("qwen2")[0]
+    with pytest.warns(LlamalabWarning, match="only llamalab will apply it"):
+        saved = reloaded(model.save(tmp_path / "m.gguf"))
+    assert saved.file.tensors.keys() == model.file.tensors.keys()
+    assert distance(saved.logits(ids), model.logits(ids)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("schemes", "length"),
+    [
+        ([rope.YaRN(4, 256)], 1024),
+        ([rope.Linear(2)], 512),
+        ([rope.NTK(3)], 768),
+        ([rope.Llama3(8, 1, 4, 256)], 2048),
+        ([rope.DynamicNTK(2, 256)], 256),
+        ([rope.YaRN(2, 64)], 256),
+        ([rope.YaRN(4, 256), rope.YaRN(2, 256)], 512),
+        ([rope.Linear(4), rope.Linear(2)], 512),
+        ([rope.YaRN(4, 256), rope.NoScaling()], 256),
+    ],
+    ids=str,
+)
+def test_a_saved_file_states_the_length_that_its_scaling_reaches(tmp_path, schemes, length):
+    path = tiny_path()
+    for index, scaling in enumerate(schemes):
+        path = reloaded(path, rope_scaling=scaling).save(tmp_path / f"{index}.gguf")
+    assert read_with_gguf(path)[0]["llama.context_length"] == (length, Type.UINT32)
+
+
+def test_a_change_to_ollamas_gemma3_does_not_move_its_implied_scaling(tmp_path):
+    keys = {"rope.scaling.type": None, "rope.scaling.factor": None, "rope.local.freq_base": 1e4}
+    keys["context_length"] = 131_072
+    source = altered(tmp_path, "gemma3", {f"gemma3.{key}": value for key, value in keys.items()})
+    shorter = llamalab.convert(source, tmp_path / "short.gguf", metadata={"gemma3.context_length": 256})
+    assert reloaded(shorter).config.rope_scaling == rope.Linear(8)
+    unscaled = reloaded(source, rope_scaling=rope.NoScaling()).save(tmp_path / "unscaled.gguf")
+    assert reloaded(unscaled).config.rope_scaling == rope.NoScaling()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "saved_as"),
+    [
+        ("q4_0", 0.02, "F16"),
+        ("q4_0", 0.5, "Q8_0"),
+        ("q8_0", 0.02, "F16"),
+        ("f16", 1e-4, "F32"),
+        ("bf16", 0.02, "F16"),
+    ],
+)
+def test_a_changed_tensor_is_saved_in_a_type_that_keeps_the_edit(tmp_path, dtype, size, saved_as):
+    model, name = (
+        reloaded(llamalab.convert(tiny_path(), tmp_path / "source.gguf", dtype)),
+        "blk.1.ffn_up.weight",
+    )
+    old = values(model, name)
+    edit = np.random.default_rng(0).normal(size=old.shape)
+    edit *= size * np.linalg.norm(old) / np.linalg.norm(edit)
+    twin = model.with_weights({name: old + edit})
+    saved = reloaded(twin.save(tmp_path / "m.gguf"))
+    assert distance(values(saved, name) - old, edit) < 0.02
+    assert changes(model.file.path, saved.file.path) == ({}, {name})
+    assert saved.file.tensors[name].type == saved_as
+    assert reloaded(twin.save(tmp_path / "same.gguf", dtype=dtype)).file.tensors[name].type == dtype.upper()
+
+
+def test_an_edit_too_large_for_f16_and_an_untied_output_are_kept(tmp_path):
+    model = reloaded(llamalab.convert(tiny_path("gemma3"), tmp_path / "source.gguf", "q4_0"))
+    table = values(model, "token_embd.weight")
+    edits = {
+        "output.weight": table + 1e-3,
+        "blk.0.ffn_up.weight": 1e12 * values(model, "blk.0.ffn_up.weight"),
+    }
+    saved = reloaded(model.with_weights(edits).save(tmp_path / "m.gguf"))
+    assert distance(values(saved, "output.weight") - table, np.full_like(table, 1e-3)) < 0.02
+    np.testing.assert_array_equal(values(saved, "blk.0.ffn_up.weight"), edits["blk.0.ffn_up.weight"])
 
 
 def test_what_a_file_cannot_hold_is_refused_and_nothing_is_replaced(tmp_path):
@@ -150,8 +231,6 @@ def test_what_a_file_cannot_hold_is_refused_and_nothing_is_replaced(tmp_path):
     for twin, options, message in [
         (model.with_edits({"blk.0.out": abs}), {}, "blk.0.out.*only weights"),
         (model.with_ops(add=np.add), {}, "add.*only weights"),
-        (tiny(rope_scaling=rope.DynamicNTK(2, 32)), {}, "cannot record"),
-        (tiny("qwen2", rope_scaling=rope.Llama3(8, 1, 4, 32)), {}, "cannot record"),
         (tiny("mistral3", rope_scaling=rope.YaRN(2, 7)), {}, "cannot record"),
         (huge, {"dtype": "f16"}, "F16 cannot store"),
         (model, {"dtype": "q4_k_m"}, "dtype must be"),
@@ -220,12 +299,11 @@ def test_a_key_keeps_its_type_and_a_new_one_gets_the_standard_type(tmp_path):
         assert reloaded(llamalab.convert(source, target, **options)).weights.type == "F16"
 
 
-def test_keys_of_a_checkpoint_and_misspelt_keys(tmp_path):
+def test_keys_of_a_checkpoint(tmp_path):
     source, target = DATA / "safetensors/qwen3", tmp_path / "m.gguf"
     assert reloaded(llamalab.convert(source, target, metadata={"general.name": "Mine"})).config.name == "Mine"
-    for metadata in ({"context_length": 9}, {"qwen3.context_lenght": None}):
-        with pytest.warns(LlamalabWarning, match="Did you mean 'qwen3.context_length'"):
-            llamalab.convert(source, target, metadata=metadata)
+    with refused("7 query heads"):
+        llamalab.convert(source, target, metadata={"qwen3.attention.head_count": 7})
 
 
 @pytest.mark.slow

@@ -6,10 +6,10 @@ mixture.py, common.py and lazy.py hold what several of them share.
 from collections.abc import Iterable, Mapping
 
 from llamalab._errors import LlamalabError, brief
-from llamalab.files.metadata import Metadata
+from llamalab.files.metadata import Metadata, WatchedKeys
 from llamalab.files.reader import GGUFFile
 from llamalab.files.tensor import Tensor
-from llamalab.model.config import Config, all_but_every, changed_blocks, common_config
+from llamalab.model.config import Config, all_but_every, changed_blocks, common_config, refuse_unused_keys
 from llamalab.model.families import (
     gemma3,
     gpt2,
@@ -26,6 +26,7 @@ from llamalab.model.families import (
 )
 from llamalab.model.families.family import Family
 from llamalab.model.weights import STACKS, Shapes, gguf_name
+from llamalab.rope.spellings import standard_keys
 
 MOST_BLOCKS = 4096
 
@@ -90,8 +91,17 @@ def file_shapes(config: Config, tied: bool, biased: Iterable[str] = ()) -> Shape
 
 
 def config_from(metadata: Metadata, vocabulary: int, tensors: Mapping[str, Tensor] | None = None) -> Config:
-    """From a GGUF file's keys. Of its `tensors`, only RoPE's factors are read."""
-    tensors, architecture = tensors or {}, _runnable_architecture(metadata)
+    """From a GGUF file's keys. Of its `tensors`, only the shapes and RoPE's factors are read."""
+    tensors = tensors or {}
+    _runnable_architecture(metadata)
+    watched = WatchedKeys(standard_keys(metadata, tensors).values)
+    config = _configured(Metadata(watched, metadata.file), vocabulary, tensors)
+    refuse_unused_keys(watched, metadata.file)
+    return config
+
+
+def _configured(metadata: Metadata, vocabulary: int, tensors: Mapping[str, Tensor]) -> Config:
+    architecture = _runnable_architecture(metadata)
     keys, family = metadata.under(architecture), ARCHITECTURES[architecture]
     blocks = keys.count("block_count") - keys.count(
         "nextn_predict_layers", 0, least=0
@@ -104,7 +114,7 @@ def config_from(metadata: Metadata, vocabulary: int, tensors: Mapping[str, Tenso
     if keys.count("expert_count", 0, least=0):
         if not family.may_have_experts:
             raise _refusal(metadata, f"is a {architecture} model with experts, which is not supported.")
-        config = mixture.configure(config, keys, stacked="blk.0.ffn_gate_up_exps.weight" in tensors)
+        config = mixture.configure(config, keys, tensors)
     return config
 
 

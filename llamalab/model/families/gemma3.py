@@ -60,13 +60,16 @@ def configure(config: Config, keys: Metadata) -> Config:
     if config.sliding_window and config.sliding_rope:
         config = changed_blocks(config, local, rope="sliding_rope")
     is_27b = config.blocks == 62  # no key records that this one size scales its scores differently
+    softcap = keys.real("final_logit_softcapping", 0.0, least=0)
+    if softcap == 30 and config.blocks == 26 and "rope.local.freq_base" in keys:
+        softcap = 0.0  # Ollama's file of the 1B states Gemma 2's softcap, which the model does not have
     return replace(
         config,
         pairing="half",
         qk_norm=True,
         attention_scale=(config.dim / config.heads if is_27b else config.head_size) ** -0.5,
         embedding_scale=math.sqrt(config.dim),
-        logit_softcap=keys.real("final_logit_softcapping", 0.0, least=0),
+        logit_softcap=softcap,
     )
 
 

@@ -4,17 +4,28 @@ It is a Llama with many feed-forward networks in each block. For each token, a *
 *experts*, and only their weights are read. So the model has many parameters, and few that are active.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from llamalab._errors import LlamalabError
 from llamalab.backends.operations import Value
 from llamalab.files.metadata import Metadata
+from llamalab.files.tensor import Tensor
 from llamalab.model.config import Config, Experts
 from llamalab.model.families.common import swiglu_tensors
 from llamalab.model.families.family import Keys
 from llamalab.model.forward import attention
 from llamalab.model.steps import Pass
 from llamalab.model.weights import Shapes
+
+# The keys that describe routing, and the values that mean a softmax whose top shares are renormalised.
+ROUTING: dict[str, tuple[object, ...]] = {
+    "norm_top_k_prob": (True,),
+    "expert_weights_norm": (True,),
+    "expert_gating_func": (1, 0),
+    "expert_weights_scale": (1, 0),
+    "expert_group_count": (1, 0),
+}
 
 
 def forward(run: Pass) -> Value:
@@ -83,12 +94,22 @@ def expert_tensors(config: Config) -> Shapes:
     return shapes | (swiglu_tensors(dim, sizes.shared_ffn_dim, "_shexp") if sizes.shared_ffn_dim else {})
 
 
-def configure(config: Config, keys: Metadata, stacked: bool) -> Config:
+def configure(config: Config, keys: Metadata, tensors: Mapping[str, Tensor]) -> Config:
     total, used = keys.count("expert_count"), keys.count("expert_used_count")
     if used > total:
         raise LlamalabError(f"{keys.file} has {total} experts, and so cannot use {used} for each token.")
-    ffn_dim = keys.count("expert_feed_forward_length", 0, least=0) or config.ffn_dim
-    shared_ffn_dim = keys.count("expert_shared_feed_forward_length", 0, least=0)
+    for key, supported in ROUTING.items():
+        if keys.get(key, supported[0]) not in supported:
+            raise LlamalabError(f"{keys.label(key)} asks for a way of routing tokens that is not supported.")
+
+    def width(key: str, gate: str) -> int:
+        """Ollama leaves these keys out, and then the gate matrix shows the width."""
+        tensor = tensors.get(f"blk.0.{gate}.weight")
+        return keys.count(key, 0, least=0) or (tensor.shape[-2] if tensor and len(tensor.shape) > 1 else 0)
+
+    ffn_dim = width("expert_feed_forward_length", "ffn_gate_exps") or keys.count("feed_forward_length")
+    shared_ffn_dim = width("expert_shared_feed_forward_length", "ffn_gate_shexp")
+    stacked = "blk.0.ffn_gate_up_exps.weight" in tensors
     return replace(config, experts=Experts(total, used, ffn_dim, shared_ffn_dim, stacked))
 
 

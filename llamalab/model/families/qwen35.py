@@ -109,11 +109,24 @@ def mixing_tensors(config: Config, block: BlockConfig) -> Shapes:
 
 
 def configure(config: Config, keys: Metadata) -> Config:
-    key = "attention.recurrent_layers" if "attention.recurrent_layers" in keys else "full_attention_interval"
-    config = changed_blocks(config, all_but_every(keys, key, 4, config.blocks), recurrent=True, rope=None)
+    config = changed_blocks(config, _recurrent_blocks(keys, config.blocks), recurrent=True, rope=None)
     heads = keys.count("ssm.group_count"), keys.count("ssm.time_step_rank")
     sizes = DeltaNet(*heads, keys.count("ssm.state_size"), keys.count("ssm.conv_kernel", least=2))
+    if sizes.heads != sizes.key_heads and not keys.flag("ssm.v_head_reordered", True):
+        raise LlamalabError(
+            f"{keys.label('ssm.v_head_reordered')} is false, and only llama.cpp's order of value heads is "
+            "supported. Load the model's safetensors checkpoint instead."
+        )
     return replace(config, pairing="half", qk_norm=True, deltanet=sizes)
+
+
+def _recurrent_blocks(keys: Metadata, blocks: int) -> list[bool]:
+    """llama.cpp's files list them. Ollama's give them no KV heads. Failing both, they follow an interval."""
+    if "attention.recurrent_layers" in keys:
+        return all_but_every(keys, "attention.recurrent_layers", 4, blocks)
+    if isinstance(kv_heads := keys.get("attention.head_count_kv"), list) and 0 in kv_heads:
+        return [not has_heads for has_heads in all_but_every(keys, "attention.head_count_kv", 0, blocks)]
+    return all_but_every(keys, "full_attention_interval", 4, blocks)
 
 
 # From a Hugging Face checkpoint
