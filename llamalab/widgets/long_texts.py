@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from llamalab._errors import LlamalabError, whole_number
+from llamalab.course.simulations import online_softmax, window_mask
 from llamalab.model.model import Model, Prompt
 from llamalab.plots.inside import prompt_ids
 from llamalab.plots.tokens import token_label
@@ -52,8 +53,7 @@ class CachePolicy(MovingFigure):
 
     def _data(self) -> dict[str, Any]:
         tokens, sinks = len(self._ids), self._sinks.value
-        too_old = np.tri(tokens, k=-self._window.value, dtype=bool) & (np.arange(tokens) >= sinks)
-        mask = np.tri(tokens, dtype=bool) & ~too_old
+        mask = window_mask(tokens, tokens, self._window.value, sinks)
         shares, perplexity = self._run(mask)
         return {
             "tokens": self._labels,
@@ -84,18 +84,20 @@ class FlashTiles(MovingFigure):
         self._scores = scores[head]
         self._tile = Slider("tile", [2, 4, 8, 16], 4, label="tile size", runs="ahead")
         self._step = Slider("step", range(1, 2), runs="browser", play=3)
-        self._step.value = max(len(self._sweep()) - 1, 1)
+        self._step.value = max(len(self._sweep()) - 1, 1)  # the last tile that is not on the diagonal
         super().__init__(self._tile, self._step)
 
     def _sweep(self) -> list[dict[str, Any]]:
         """The tiles in order, each with its queries' state once it has been folded in."""
         tile, steps = self._tile.value, []
         for row in range(0, len(self._scores), tile):
+            rows = self._scores[row : row + tile]
+            best, total = np.full(len(rows), -np.inf, np.float32), np.zeros(len(rows), np.float32)
             for column in range(0, row + 1, tile):
-                so_far = self._scores[row : row + tile, : column + tile]
-                best = so_far.max(axis=1)  # in a block with a window, a query may have seen nothing yet
-                total = np.exp(so_far - np.where(np.isfinite(best), best, 0)[:, None]).sum(axis=1)
-                steps.append({"row": row, "column": column, "best": best, "total": total})
+                for query, scores in enumerate(rows[:, column : column + tile]):
+                    if scores.max() > -np.inf:  # a sliding window may hide the whole tile from a query
+                        best[query], total[query] = online_softmax(best[query], total[query], scores)
+                steps.append({"row": row, "column": column, "best": best.copy(), "total": total.copy()})
         return steps
 
     def _data(self) -> dict[str, Any]:

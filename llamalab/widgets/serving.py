@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from llamalab._errors import LlamalabError, brief, number, whole_number
+from llamalab.course.simulations import allocate
+from llamalab.generation.scheduler import Scheduler
 from llamalab.model.checks import checked_list, naming
 from llamalab.model.model import Model, Prompt
 from llamalab.plots.tokens import as_tokenizer
@@ -58,28 +60,22 @@ class BatchTimeline(MovingFigure):
         return float(np.interp(tokens, self._sizes, self._times) * max(1, tokens / self._sizes[-1]))
 
     def _simulate(self, policy: str, seats: int) -> dict[str, Any]:
-        """First come, first served, with chunked prefill. All the requests are there at the start."""
-        unread = {name: prompt for name, (prompt, _) in enumerate(self._requests)}
-        tokens_at: list[list[float]] = [[] for _ in unread]
+        """Serve every request, with the measured time of a pass in place of the model. All arrive at once."""
+        prompts, replies = zip(*self._requests, strict=True)
+        scheduler = Scheduler(prompts, seats, self._budget.value, static=policy == "static")
+        tokens_at: list[list[float]] = [[] for _ in prompts]
         began: dict[int, float] = {}
-        batch: list[int] = []
         now, passes = 0.0, 0
-        while unread:
-            batch = [name for name in batch if name in unread]
-            if policy == "continuous" or not batch:
-                batch = [*unread][:seats]
-            left = self._budget.value
-            for name in batch:
-                if left:
-                    began.setdefault(name, now)
-                count = min(left, unread[name])
-                left, unread[name] = left - count, unread[name] - count
-            now, passes = now + self._seconds(self._budget.value - left), passes + 1
-            for name in (name for name in batch if not unread[name]):
-                tokens_at[name].append(now)
-                unread[name] = 1
-                if len(tokens_at[name]) == self._requests[name][1]:
-                    del unread[name]
+        while scheduler.has_work:
+            plan = scheduler.plan()
+            for request in plan:
+                began.setdefault(request, now)
+            now += self._seconds(sum(plan.values()))
+            passes += 1
+            for request in scheduler.advance(plan):
+                tokens_at[request].append(now)
+                if len(tokens_at[request]) == replies[request]:
+                    scheduler.finish(request)
         gaps = np.concatenate([np.diff(times) for times in tokens_at])
         return {
             "policy": policy,
@@ -142,20 +138,17 @@ class BlockTable(MovingFigure):
         passes = Slider("pass", range(last + 1), last // 2, runs="browser", play=6, wide=True)
         super().__init__(self._size, self._share, passes)
 
-    def _grow(self, table: list[int], free: list[int], tokens: int) -> None:
-        while len(table) * self._size.value < tokens:
-            table.append(free.pop())
-
     def _prefill(self, free: list[int]) -> list[list[int]]:
         """Each prompt's table. A full block can be shared if all the tokens up to its end are the same."""
         size, tables = self._size.value, []
         known: dict[tuple[int, ...], int] = {}
         for ids in self._prompts:
+            prefixes = [tuple(ids[:end]) for end in range(size, len(ids) + 1, size) if self._share.value]
             # The last token always runs, since a cache keeps no logits.
-            prefixes = [tuple(ids[:end]) for end in range(size, len(ids), size) if self._share.value]
-            table = [known[prefix] for prefix in prefixes if prefix in known]
-            self._grow(table, free, len(ids))
-            known |= zip(prefixes, table, strict=False)
+            table = [known[prefix] for prefix in prefixes if prefix in known and len(prefix) < len(ids)]
+            allocate(table, free, len(ids), size)
+            for prefix, block in zip(prefixes, table, strict=False):
+                known.setdefault(prefix, block)
             tables.append(table)
         return tables
 
@@ -173,7 +166,7 @@ class BlockTable(MovingFigure):
             if step:
                 free += [block for block in np.flatnonzero(filled[step - 1]).tolist() if not users[block]]
             for request in np.flatnonzero(held):
-                self._grow(tables[request], free, held[request])
+                allocate(tables[request], free, held[request], size)
                 for index, block in enumerate(tables[request]):
                     filled[step, block] = min(size, held[request] - index * size)
                     owners[step, block] = SHARED if users[block] > 1 else request

@@ -1,8 +1,12 @@
 """The figures of lessons 15 to 17: their numbers, and then the same numbers read from a browser."""
 
+import ast
 import re
-from itertools import pairwise
+import time
+from itertools import pairwise, product
+from types import SimpleNamespace
 
+import nbformat
 import numpy as np
 import pytest
 from playwright.sync_api import expect
@@ -10,8 +14,9 @@ from playwright.sync_api import expect
 from llamalab import measure, widgets
 from llamalab.course.lessons.lesson15 import evict
 from llamalab.course.lessons.lesson16 import online_softmax
+from llamalab.course.lessons.lesson17 import schedule
 from tests.browser import drag, point_at
-from tests.support import refused, tiny, tiny_path
+from tests.support import ROOT, refused, tiny, tiny_path
 from tests.widgets.figures import crowded_labels
 
 IDS = list(range(5, 25))
@@ -67,6 +72,57 @@ def test_the_timeline_of_five_requests_two_at_a_time_as_worked_by_hand():
 def test_a_long_prompt_is_read_in_chunks_while_the_other_reply_goes_on():
     data = frame(widgets.BatchTimeline([(1, 4), (70, 1)], {1: 1}), max_seqs=2, max_tokens=32)
     assert [times.tolist() for times in data["tokens_at"]] == [[32, 64, 73, 74], [73]]
+
+
+def lessons_server():
+    """`serve` and `static` from lesson 17's own cells, on a model that counts down to its stop token."""
+    cells = nbformat.read(ROOT / "notebooks/17-many-at-once.ipynb", 4).cells
+    statements = [node for cell in cells if cell.cell_type == "code" for node in ast.parse(cell.source).body]
+    functions = [node for node in statements if getattr(node, "name", "") in ("serve", "static")]
+    model = SimpleNamespace(
+        new_cache=lambda slots: None,
+        next_logits=lambda texts, caches: np.eye(64)[[ids[-1] - 1 for ids in texts]],
+    )
+    names = dict(model=model, tokenizer=SimpleNamespace(stop_ids={0}), time=time, continuous=schedule)
+    exec(compile(ast.Module(functions, []), "lesson 17", "exec"), names)
+    return names
+
+
+def test_the_timeline_takes_as_many_passes_as_the_lessons_server_at_every_setting(saved):
+    requests = [(35, 48), (37, 8), (37, 8), (5, 8), (300, 30), (37, 1), (20, 8), (37, 9), (36, 48)]
+    prompts, lesson = [[reply] * prompt for prompt, reply in requests], lessons_server()
+    page = saved(widgets.BatchTimeline(requests, {1: 1}))
+    for policy in ("static", "continuous"):
+        page.get_by_label("batching").select_option(policy)
+        for (across, max_seqs), (down, max_tokens) in product(
+            enumerate([1, 2, 4, 8, 16]), enumerate([32, 128, 512])
+        ):
+            page.get_by_label("max_seqs").fill(str(across))
+            page.get_by_label("max_tokens").fill(str(down))
+            replies, _, passes = lesson["serve"](prompts, lesson[policy], max_seqs, max_tokens)
+            assert [len(reply) for reply in replies] == [reply for _, reply in requests]
+            expect(page.locator(".caption")).to_contain_text(f"Simulated: {passes} passes")
+
+
+def test_a_prompt_that_fills_its_last_block_can_share_it_with_a_longer_one():
+    figure = widgets.BlockTable(tiny(), [[1, 2, 3, 4], [1, 2, 3, 4, 5], [1, 2, 3, 4]], [1, 1, 1])
+    assert frame(figure, share=True, **{"block size": 4})["tables"] == [[0], [0, 1], [2]]
+
+
+@pytest.mark.parametrize(
+    "call", [f"FlashTiles(model, {IDS})", f"BlockTable(model, [{IDS}])"], ids=["tiles", "table"]
+)
+def test_the_first_play_starts_at_the_beginning(call, saved):
+    page = saved(eval(f"widgets.{call}", {"widgets": widgets, "model": tiny()}))
+    first_shown = page.locator(".Slider:has(.play)").evaluate(
+        """async (box) => {
+            const slider = box.querySelector("input"), opening = slider.value;
+            box.querySelector(".play").click();
+            while (slider.value === opening) await new Promise(requestAnimationFrame);
+            return slider.valueAsNumber;
+        }"""
+    )
+    assert first_shown <= 1  # a slow first frame may carry it one step on
 
 
 def test_blocks_are_shared_only_after_the_same_beginning_and_are_used_again():

@@ -8,12 +8,7 @@ import numpy as np
 
 from llamalab._errors import LlamalabError, whole_number
 from llamalab.course.exercise import Exercise, Function
-
-
-def window_mask(tokens: int, seen: int, window: int, sinks: int) -> np.ndarray:
-    keys = np.arange(seen)
-    queries = np.arange(seen - tokens, seen)[:, None]  # the new tokens are the last of those seen
-    return (keys <= queries) & ((keys > queries - window) | (keys < sinks))
+from llamalab.course.simulations import window_mask
 
 
 def _slipped_mask(slip: str, tokens: int, seen: int, window: int, sinks: int) -> np.ndarray:

@@ -14,14 +14,9 @@ from llamalab._display import size_text
 from llamalab._errors import LlamalabError
 from llamalab.backends.reference import softmax
 from llamalab.course.exercise import Exercise, Function
+from llamalab.course.simulations import online_softmax
 
 Partial = tuple[np.ndarray, np.ndarray, np.ndarray]  # best, total, mix
-
-
-def online_softmax(best: float, total: float, scores: np.ndarray) -> tuple[float, float]:
-    new_best = max(best, scores.max())
-    shrink = np.exp(best - new_best)  # the old terms were counted from the old best
-    return new_best, total * shrink + np.exp(scores - new_best).sum()
 
 
 def _slipped_softmax(slip: str, best: float, total: float, scores: np.ndarray) -> tuple[float, float]:

@@ -7,18 +7,10 @@ from typing import Any
 import numpy as np
 
 from llamalab.course.exercise import Exercise, Function
+from llamalab.course.simulations import allocate
+from llamalab.generation.scheduler import schedule
 
 Unread = dict[Any, int]  # by request: the tokens that have yet to go through the model
-
-
-def schedule(running: dict, waiting: dict, max_seqs: int, max_tokens: int) -> dict:
-    plan: dict = {}
-    for name, unread in (running | waiting).items():  # those that are running come first
-        if len(plan) == max_seqs or max_tokens == 0:
-            break
-        plan[name] = min(unread, max_tokens)  # a long prompt gets only a chunk
-        max_tokens -= plan[name]
-    return plan
 
 
 def _slipped_schedule(slip: str, running: Unread, waiting: Unread, max_seqs: int, max_tokens: int) -> Unread:
@@ -77,15 +69,6 @@ def schedule(running, waiting, max_seqs, max_tokens):
         }.items()
     },
 )
-
-
-def allocate(table: list[int], free: list[int], tokens: int, block_size: int) -> bool:
-    missing = -(-tokens // block_size) - len(table)  # the division rounds up
-    if missing > len(free):
-        return False
-    for _ in range(missing):
-        table.append(free.pop())
-    return True
 
 
 def _slipped_allocation(slip: str, table: list[int], free: list[int], tokens: int, block_size: int) -> bool:

@@ -4,7 +4,6 @@ import { number } from "./dom.js";
 
 export function draw(figure) {
   const { tokens, scores, range: [low, high], tile, steps } = figure.data;
-  if (figure.state.step > steps.length) figure.set("step", steps.length); // larger tiles are fewer
   const at = figure.state.step - 1, now = steps[at];
   const count = tokens.length, wide = figure.width > 560;
   const side = wide ? 330 : figure.width - 24, cell = side / count;

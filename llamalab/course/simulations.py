@@ -1,0 +1,27 @@
+"""Steps that a lesson sets as an exercise, and that its figure runs too, so that the two cannot disagree.
+
+Each is shown to learners as that exercise's solution, and so may use nothing but `np`.
+"""
+
+import numpy as np
+
+
+def window_mask(tokens: int, seen: int, window: int, sinks: int) -> np.ndarray:
+    keys = np.arange(seen)
+    queries = np.arange(seen - tokens, seen)[:, None]  # the new tokens are the last of those seen
+    return (keys <= queries) & ((keys > queries - window) | (keys < sinks))
+
+
+def online_softmax(best: float, total: float, scores: np.ndarray) -> tuple[float, float]:
+    new_best = max(best, scores.max())
+    shrink = np.exp(best - new_best)  # the old terms were counted from the old best
+    return new_best, total * shrink + np.exp(scores - new_best).sum()
+
+
+def allocate(table: list[int], free: list[int], tokens: int, block_size: int) -> bool:
+    missing = -(-tokens // block_size) - len(table)  # the division rounds up
+    if missing > len(free):
+        return False
+    for _ in range(missing):
+        table.append(free.pop())
+    return True
