@@ -107,6 +107,7 @@ class Transcript:
 
     def __post_init__(self) -> None:
         self.tokens: list[Token] = []
+        self.stop_token: Token | None = None  # the one that ended the reply, if one did
         self.seconds: list[float] = []  # that each id took
         self.ending: StopReason | None = None if self.limit else self.at_limit
 
@@ -122,6 +123,7 @@ class Transcript:
         self.seconds.append(seconds)
         self.accepted += drafted
         if token_id in self.stop_ids:
+            self.stop_token = Token(token_id, "", probability, drafted, rejected)
             self.ending = "stop_token"
         elif self.stops.push(Token(token_id, self.decoder.push(token_id), probability, drafted, rejected)):
             self.ending = "stop_string"
@@ -171,6 +173,13 @@ class Stream(Iterator[Token]):
     def close(self) -> None:
         """Give up on the rest of the reply."""
         self._tokens = iter(())
+
+
+def every_choice(stream: Stream) -> list[Token]:
+    """Run a stream to its end. Returns its tokens, and then the stop token that it leaves out, if any."""
+    tokens = list(stream)
+    stop_token = stream._transcript.stop_token
+    return [*tokens, stop_token] if stop_token else tokens
 
 
 def _transcribed(choices: Iterator[tuple], transcript: Transcript) -> Iterator[Token]:

@@ -1,8 +1,9 @@
 """A reply written with a draft, pass by pass: what was accepted, what was rejected, and what came instead."""
 
-from typing import Any
+from typing import Any, cast
 
 from llamalab._errors import whole_number
+from llamalab.generation.text import Result, every_choice
 from llamalab.model.model import Model
 from llamalab.plots.tokens import percent, token_label
 from llamalab.widgets.moving import Slider
@@ -33,21 +34,29 @@ class DraftViewer(PromptedFigure):
         stream = self._model.stream(
             self._prompt(), draft=self._draft, draft_tokens=self._guesses.value, **self._settings
         )
+        choices = every_choice(stream)
+        result = cast(Result, stream.result)
+        tokenizer = self._model.tokenizer
         tokens: list[dict[str, Any]] = []
-        tokenizer, passes, is_open = self._model.tokenizer, 0, False
-        for token in stream:
+        passes, is_open = 0, False
+        for index, token in enumerate(choices):
             kind = "accepted" if token.drafted else "corrected" if token.rejected else "own"
             passes += not is_open
             is_open = token.drafted  # a pass ends with the one token that the model chose by itself
+            label = token_label(tokenizer, token.id)
+            text = token.text if index < len(result.ids) else label  # a stop token has no text
             tokens.append(
                 {
-                    "text": token.text, "label": token_label(tokenizer, token.id), "kind": kind,
+                    "text": text, "label": label, "kind": kind,
                     "pass": passes, "probability": percent(token.probability),
                     "rejected": [token_label(tokenizer, guess) for guess in token.rejected],
                 }
             )  # fmt: skip
         self._passes.options, self._passes.value = range(len(tokens) + 1), len(tokens)
-        accepted = sum(token["kind"] == "accepted" for token in tokens)
-        guesses = accepted + sum(len(token["rejected"]) for token in tokens)
-        caption = f"{len(tokens)} tokens in {passes} passes. {accepted} of {guesses} guesses were accepted."
+        caption = (
+            f"{len(result.ids)} token{'s' * (len(result.ids) != 1)} in {passes} pass{'es' * (passes != 1)}. "
+            f"{result.accepted} of {result.drafted} guesses were accepted."
+        )
+        if len(choices) > len(result.ids):
+            caption += " The last pass chose the stop token, which ends the reply."
         return {"tokens": tokens, "caption": caption}

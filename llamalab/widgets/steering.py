@@ -9,6 +9,8 @@ from llamalab._errors import LlamalabError, brief, number
 from llamalab.backends.reference import softmax
 from llamalab.files.blocks import Array
 from llamalab.generation.choosing import LogitsProcessor
+from llamalab.generation.request import logits_processors
+from llamalab.generation.text import every_choice
 from llamalab.model.model import Model
 from llamalab.plots.tokens import percent, token_label
 from llamalab.widgets.chat import checked_model
@@ -39,11 +41,10 @@ class TokenMask(PromptedFigure):
             seen.append(logits.copy())
             return logits
 
-        processors = [watch, self._processor, watch]
-        result = self._model.generate(self._prompt(), logits_processor=processors, **self._settings)
-        ids = result.ids
-        if result.stop_reason == "stop_token":  # which the reply leaves out
-            ids = [*ids, max(self._model.tokenizer.stop_ids, key=seen[-1].item)]
+        # The repetition penalty is a processor too, and must come after the look at the model's own logits.
+        processors = [watch, *logits_processors(self._processor, self._settings["repetition_penalty"]), watch]
+        settings = self._settings | {"logits_processor": processors, "repetition_penalty": 1}
+        ids = [token.id for token in every_choice(self._model.stream(self._prompt(), **settings))]
         if not ids:
             raise LlamalabError(
                 "The reply has no tokens. Leave room for some, in max_tokens and the context."
@@ -106,10 +107,13 @@ class SteeringSlider(PromptedFigure):
 
     def _data(self) -> dict[str, Any]:
         plain, steered = self._reply(0.0), self._reply(self._strength.value)
-        losses = [f"{np.mean([token['loss'] for token in reply] or [0]):.2f}" for reply in (plain, steered)]
-        caption = (
-            f"To the unsteered model, its own reply has a loss of {losses[0]}, and this one {losses[1]}."
-        )
+        if plain and steered:
+            own, other = (np.mean([token["loss"] for token in reply]) for reply in (plain, steered))
+            caption = (
+                f"To the unsteered model, its own reply has a loss of {own:.2f}, and this one {other:.2f}."
+            )
+        else:
+            caption = "An empty reply has no loss, so there is nothing to compare."
         return {"plain": plain, "steered": steered, "strength": self._strength.value, "caption": caption}
 
     def _reply(self, strength: float) -> list[dict[str, Any]]:

@@ -102,6 +102,56 @@ def test_the_viewer_in_a_browser(model, draft, saved):
     expect(page.locator(".own").first).to_be_hidden()
 
 
+@pytest.mark.parametrize("length", [3, 4, 5, 6])  # so that the stop token is guessed, and is not
+def test_the_viewer_counts_the_pass_that_ends_the_reply(length, saved):
+    model, passes = tiny(), []
+    down = model.weights.blocks[1].ffn_down.weight.to_float32()
+    draft = model.with_weights(
+        {"blk.1.ffn_down.weight": 0.6 * down, "output_norm.weight": 30 * model.weights.output_norm}
+    )
+    model.tokenizer.stop_ids = frozenset([model.generate(PROMPT, **SHORT).ids[length]])
+    counted = model.with_ops(embed=lambda table, ids: passes.append(len(ids)) or table[ids])
+    result = counted.generate(PROMPT, draft=draft, **SHORT)
+    assert result.stop_reason == "stop_token"
+    page = saved(widgets.DraftViewer(model, PROMPT, draft=draft, **SHORT))
+    assert (
+        page.locator(".caption")
+        .inner_text()
+        .startswith(
+            f"{len(result.ids)} tokens in {len(passes)} passes. "
+            f"{result.accepted} of {result.drafted} guesses were accepted."
+        )
+    )
+    assert page.locator(".accepted").count() == result.accepted
+
+
+def test_the_mask_shows_the_models_own_probabilities_under_a_penalty(model):
+    prompt = [5, 9, 5, 9]
+    figure = widgets.TokenMask(model, prompt, only(5, 9, 7), repetition_penalty=3, max_tokens=4)
+    kept = softmax(model.logits(prompt)[-1])[[5, 9, 7]].sum()
+    assert figure._frame["steps"][0]["kept"] == pytest.approx(kept, rel=1e-4)
+    reply = model.generate(
+        prompt, logits_processor=only(5, 9, 7), repetition_penalty=3, max_tokens=4, temperature=0
+    )
+    labels = [token_label(model.tokenizer, token) for token in reply.ids]
+    assert [step["label"] for step in figure._frame["steps"]] == labels
+
+
+def test_the_mask_names_the_stop_token_that_was_drawn():
+    model = tiny()
+    model.tokenizer.stop_ids = frozenset([5, 9])
+
+    def nearly_even(ids, logits):
+        return only(5, 9)(ids, 0.01 * np.arange(len(logits)))
+
+    figures = [widgets.TokenMask(model, [7], nearly_even, temperature=1, seed=seed) for seed in range(6)]
+    assert len({figure._frame["steps"][0]["label"] for figure in figures}) == 2
+
+
+def test_an_empty_reply_is_given_no_loss(model, vector):
+    assert "0.00" not in widgets.SteeringSlider(model, PROMPT, vector, AT, max_tokens=0)._frame["caption"]
+
+
 def test_the_mask_in_a_browser(model, saved):
     ids = [model.tokenizer.encode(text, bos=False)[-1] for text in ("a<", "a&")]
     prompt, reply = (
