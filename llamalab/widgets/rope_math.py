@@ -36,10 +36,14 @@ class Stretch:
     beta_fast: float
 
     @classmethod
-    def of(cls, curve: Curve) -> "Stretch":
-        """The model's own numbers, and the usual ones where its scheme has none."""
-        settings = curve.settings
-        scheme, (factor, original) = recognised(settings), stretch_of(settings)
+    def of(cls, layer: Curve, model: Curve) -> "Stretch":
+        """A layer's own numbers, and the usual ones where its scheme has none.
+
+        All of a model's layers were trained on the same length, though only the stretched ones may state it.
+        """
+        settings = layer.settings
+        scheme = recognised(settings)
+        factor, original = stretch_of((layer if layer.is_scaled else model.stretched_layer).settings)
         return cls(
             settings.rotated_size, settings.theta, original, factor,
             getattr(scheme, "low_freq_factor", LOW), getattr(scheme, "high_freq_factor", HIGH),
@@ -67,14 +71,19 @@ class Stretch:
         """The model's own RoPEs at the stretched length, which decides between LongRoPE's two lists."""
         return Curve(model.name, at_length(model.settings, self.length)).layers
 
-    def summary(self, model: Curve) -> str:
-        plain = self.unscaled(model)
+    def summary(self, layer: Curve, model: Curve) -> str:
+        plain = self.unscaled(layer)
         slow = np.sum(plain.wavelength[plain.turns] > self.original)
         pairs = f"{len(plain.turns)} pairs" if plain.turns.all() else f"the {plain.turns.sum()} turning pairs"
-        return (
+        text = (
             f"With the sliders' head size and theta, and no scaling, {slow} of {pairs} make less than one "
-            f"turn in {self.original:,} tokens. The stretch is to {self.length:,}."
+            f"turn in {self.original:,} tokens."
         )
+        if (
+            model.stretched_layer.is_scaled
+        ):  # it states its own length, which need not be factor × original
+            return f"{text} The schemes have a factor of {self.factor:g}."
+        return f"{text} The stretch is to {self.length:,}."
 
 
 def description(layers: Sequence[Curve]) -> str:

@@ -1,8 +1,10 @@
 """RoPE's curves to point at: the scaling schemes with a slider for every number, or several models."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from llamalab import rope
@@ -37,6 +39,7 @@ class ScalingExplorer(MovingFigure):
     def __init__(self, model: Any = None) -> None:
         self._known = {name: Curve(name, curve_of(preset).settings) for name, preset in ROPES.items()}
         self._notices: dict[str, list[str]] = {}  # by model
+        self._names: dict[str, str] = {}  # by where a model was read from
         first = self._learn("smollm2-135m" if model is None else model)
         self._model = Menu("model", list(self._known), first)
         self._source = TextBox("source", label="or read", placeholder="GGUF, config.json or hf://…")
@@ -54,12 +57,22 @@ class ScalingExplorer(MovingFigure):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", LlamalabWarning)
             curve = curve_of(source)
-        name = printable(curve.name)
-        if name in ROPES and curve.settings.layers != self._known[name].settings.layers:
-            name += " (yours)"
+        name = self._name_for(source, curve)
         self._known[name] = curve
         self._notices[name] = [str(one.message) for one in caught if one.category is LlamalabWarning]
         return name
+
+    def _name_for(self, source: Any, curve: Curve) -> str:
+        """Its entry in the menu. A file that is read again keeps its entry, and no other file takes that."""
+        name = printable(curve.name)
+        if name in ROPES and curve.settings.layers == self._known[name].settings.layers:
+            return name
+        if not isinstance(source, str | os.PathLike):
+            return f"{name} (yours)" if name in self._known else name
+        place = str(source) if str(source).startswith("hf://") else str(Path(source).expanduser().resolve())
+        if place not in self._names:
+            self._names[place] = f"{name} ({printable(place)})" if name in self._known else name
+        return self._names[place]
 
     def _changed(self, control: Control) -> None:
         """A file chooses the model, a model chooses the layer, and a layer sets the sliders."""
@@ -73,12 +86,13 @@ class ScalingExplorer(MovingFigure):
             self._layer.hidden = len(model.layers) == 1
             self._changed(self._layer)
         if control is self._layer:
-            self._chosen = self._known[self._model.value].layers[self._layer.options.index(self._layer.value)]
-            for name, value in asdict(Stretch.of(self._chosen)).items():
-                self._sliders[name].options, self._sliders[name].value = (
-                    sorted({*STOPS[name][1], value}),
-                    value,
-                )
+            model = self._known[self._model.value]
+            self._chosen = model.layers[self._layer.options.index(self._layer.value)]
+            for name, value in asdict(Stretch.of(self._chosen, model)).items():
+                self._sliders[name].options = sorted({*STOPS[name][1], value})
+                self._sliders[name].value = value
+            is_partial = self._chosen.settings.rotated_size < self._chosen.settings.head_size
+            self._sliders["head_size"].label = "head size (turned)" if is_partial else "head size"
 
     def _data(self) -> dict[str, Any]:
         given = {name: slider.value for name, slider in self._sliders.items()}
@@ -86,7 +100,8 @@ class ScalingExplorer(MovingFigure):
             if given[least] > given[most]:
                 raise LlamalabError(f"{STOPS[least][0]} must not be above {STOPS[most][0]}. Move one back.")
         stretch = Stretch(**given)
-        schemes, own = stretch.schemes_on(self._chosen), stretch.layers_of(self._known[self._model.value])
+        model = self._known[self._model.value]
+        schemes, own = stretch.schemes_on(self._chosen), stretch.layers_of(model)
         self._curves = schemes + own
         curves = [_drawn(curve, curve.name) | {"box": curve.name} for curve in schemes]
         for curve in own:
@@ -97,7 +112,7 @@ class ScalingExplorer(MovingFigure):
             "curves": curves,
             "original": stretch.original,
             "axisLabels": AXIS_LABELS,
-            "caption": stretch.summary(self._chosen),
+            "caption": stretch.summary(self._chosen, model),
             "yarn": f"YaRN also multiplies cos and sin by {magnitude:.3f}.",
             "model": description(own),
             "notices": self._notices.get(self._model.value, []),

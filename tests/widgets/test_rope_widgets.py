@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from playwright.sync_api import expect
 
 from llamalab import rope, widgets
 from llamalab.sizing.presets import ROPES
-from tests.browser import point_at
+from tests.browser import drag, point_at
 from tests.support import DATA, refused, tiny, tiny_path
 from tests.widgets.figures import HOSTILE, try_dials, try_explorer
 
@@ -131,6 +132,61 @@ def test_saved_dials_keep_their_scalings_and_their_sliders_ends(saved):
     expect(caption).to_contain_text("the query at 64.")
     page.get_by_role("button", name="Play").first.click()
     expect(caption).not_to_contain_text("The key is at 0 ")
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "pairs", "original", "theta"),
+    [
+        ("smollm2-135m", {"head_size": 32}, 16, 8192, 1e5),
+        ("gemma-4-e2b", {"layer": "sliding_attention", "original": 8192}, 128, 8192, 1e4),
+    ],
+)
+def test_the_bands_lie_over_their_own_pairs_beside_a_larger_head(
+    model, changes, pairs, original, theta, saved
+):
+    explorer = widgets.ScalingExplorer(model)
+    move(explorer, **changes)
+    page = saved(explorer)
+    turns = original * theta ** (-np.arange(pairs) / pairs) / (2 * np.pi)
+    plot, slowed = (page.locator(part).first.bounding_box() for part in (".wavelength", "rect[fill*=orange]"))
+    begins, ends = ((x - plot["x"]) / plot["width"] for x in (slowed["x"], slowed["x"] + slowed["width"]))
+    assert begins == pytest.approx(np.sum(turns > 1) / pairs, abs=0.5 / pairs)
+    assert ends == pytest.approx(1, abs=0.002)
+    point_at(page.locator(".wavelength"), 0.999)
+    expect(page.locator(".readout")).to_contain_text(f"Llama 3.1, pair {pairs - 1} (slowed)")
+
+
+def test_two_files_of_one_name_each_have_an_entry(tmp_path, saved):
+    explorer = widgets.ScalingExplorer()
+    for folder, theta in [("a", 111), ("b", 222), ("a", 333)]:
+        path = tmp_path / folder / "m" / "config.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"head_dim": 64, "rope_theta": theta}))
+        move(explorer, source=str(path))
+    entries = saved(explorer).get_by_label("model", exact=True).locator("option").all_text_contents()
+    assert entries[len(ROPES) :] == ["m", f"m ({tmp_path.resolve() / 'b/m/config.json'})"]
+    for entry, theta in zip(entries[len(ROPES) :], (333, 222), strict=True):
+        move(explorer, model=entry)
+        assert explorer._sliders["theta"].value == theta
+
+
+@pytest.mark.parametrize("model", ["gemma-3-4b", "llama-3.2-1b"])
+def test_a_stretched_model_is_given_one_length(model, saved):
+    caption = saved(widgets.ScalingExplorer(model)).locator(".caption").inner_text()
+    assert re.findall(r"stretch\w* (?:is )?to ([\d,]+)", caption) == ["131,072"]
+
+
+def test_a_sliding_layer_was_trained_on_the_same_length_as_the_rest():
+    explorer = widgets.ScalingExplorer("gemma-3-4b")
+    move(explorer, layer="sliding_attention")
+    assert explorer._frame["original"] == 32_768 and "trained on 32,768" in explorer._frame["model"]
+
+
+def test_the_dials_caption_follows_theta_and_the_scaling(saved):
+    page = saved(widgets.RopeDials())
+    drag(page.get_by_label("theta"), 0)
+    page.get_by_label("scaling").select_option("YaRN ×4")
+    expect(page.locator(".caption")).to_contain_text("The dials have θ 1,000 and YaRN ×4 scaling.")
 
 
 def test_in_jupyterlab_both_answer_a_drag_and_a_hover(lab):

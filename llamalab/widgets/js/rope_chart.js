@@ -14,8 +14,8 @@ function limits(curves, view, original) {
   return [low / 2, original ? 10 ** Math.ceil(Math.log10(3 * high) - 1e-9) : high * 2];
 }
 
-// `original` marks the trained length. `bands` are the edges of Llama 3.1's three.
-export function chart(figure, { x: left, y: top, width, height }, curves, view, { original, bands } = {}) {
+// `original` marks the trained length. `banded` is the curve whose three bands are shaded, if it is Llama 3.1's.
+export function chart(figure, { x: left, y: top, width, height }, curves, view, { original, banded } = {}) {
   const pairs = Math.max(...curves.map((curve) => curve[view].length));
   const mixed = curves.some((curve) => curve[view].length !== pairs); // heads of different sizes share an axis by pair ÷ pairs
   const x = linear([-0.5, pairs - 0.5], [left + 52, left + width - 8]);
@@ -24,8 +24,12 @@ export function chart(figure, { x: left, y: top, width, height }, curves, view, 
   const y = log(view === "frequency" ? [low / room, high] : [low, high * room], [top + height - 38, top + 24], view === "divisor" ? 2 : 10);
   const place = (curve, pair) => x((pair * pairs) / curve[view].length);
 
-  BANDS.forEach(([, colour], band) => {
-    if (bands) figure.rect(x(bands[band] - 0.5), y.to, x(bands[band + 1]) - x(bands[band]), y.from - y.to, { fill: `var(--${colour})`, opacity: 0.15 });
+  // A band begins half way between two of its own curve's pairs, which may be fewer than the axis has.
+  const bands = banded?.bands;
+  const edges = bands?.map((pair) => (pair === bands.at(-1) ? x.to : Math.max(place(banded, pair - 0.5), x.from)));
+  BANDS.forEach(([name, colour], band) => {
+    const look = { class: name, fill: `var(--${colour})`, opacity: 0.15 };
+    if (bands) figure.rect(edges[band], y.to, edges[band + 1] - edges[band], y.from - y.to, look);
   });
   const xTicks = mixed ? [0, 0.25, 0.5, 0.75].map((share) => share * pairs) : x.ticks((x.to - x.from) / 45).filter(Number.isInteger);
   axes(figure, x, y, {
@@ -58,20 +62,22 @@ export function chart(figure, { x: left, y: top, width, height }, curves, view, 
   }
 
   function text(_, column) {
-    const band = bands && BANDS[bands.findLastIndex((edge) => edge <= column)][0];
+    const pairOf = (curve) => clamp(Math.round((column * curve[view].length) / pairs), 0, curve[view].length - 1);
+    const band = bands ? ` (${BANDS[bands.findLastIndex((edge) => edge <= pairOf(banded))][0]})` : "";
     const lines = curves.map((curve) => {
-      const pair = clamp(Math.round((column * curve[view].length) / pairs), 0, curve[view].length - 1), value = curve[view][pair];
-      return `${curve.name}${mixed ? `, pair ${pair}` : ""}: ${turns(value) ? number(value) : "does not turn"}`;
+      const value = curve[view][pairOf(curve)];
+      const which = mixed ? `, pair ${pairOf(curve)}${curve === banded ? band : ""}` : "";
+      return `${curve.name}${which}: ${turns(value) ? number(value) : "does not turn"}`;
     });
-    return [mixed ? view : `${view} of pair ${column}${band ? ` (${band})` : ""}`, ...lines].join("\n");
+    return [mixed ? view : `${view} of pair ${column}${band}`, ...lines].join("\n");
   }
   figure.rect(x.from, y.to, x.to - x.from, y.from - y.to, { class: view, fill: "none" });
   figure.spot({ x: x.from, y: y.to, width: x.to - x.from, height: y.from - y.to, columns: pairs, text });
 }
 
 // The legend's entries.
-export function entries(curves, bands) {
+export function entries(curves, banded) {
   const line = ({ name, about, colour, width = 2, dash, dots }) => ({ label: about ? `${name}: ${about}` : name, colour, width: dots ? 3 : width, dash: dots ? "3 5" : dash });
   const patch = ([name, colour]) => ({ label: name, colour: `color-mix(in srgb, var(--${colour}) 30%, transparent)` });
-  return [...curves.map(line), ...(bands ? BANDS.map(patch) : [])];
+  return [...curves.map(line), ...(banded?.bands ? BANDS.map(patch) : [])];
 }

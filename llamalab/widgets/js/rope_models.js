@@ -11,8 +11,8 @@ export function draw(figure) {
     .filter((_, at) => figure.state[at] ?? true);
   figure.caption = curves.length ? "Point at a pair to read its values." : "Tick at least one model.";
   if (!curves.length) return;
-  const bands = curves.filter((curve) => curve.about).length === 1 ? curves[0].bands : null;
+  const banded = curves.filter((curve) => curve.about).length === 1 ? curves[0] : null;
   const height = figure.width < 560 ? 300 : 380;
-  chart(figure, { x: 0, y: 0, width: figure.width, height }, curves, figure.state.show, { bands });
-  figure.height = legend(figure, height, entries(curves, bands));
+  chart(figure, { x: 0, y: 0, width: figure.width, height }, curves, figure.state.show, { banded });
+  figure.height = legend(figure, height, entries(curves, banded));
 }

@@ -20,11 +20,11 @@ export function draw(figure) {
   figure.caption = curves.length ? [caption, ...(figure.state.YaRN ? [yarn] : []), model].join(" ") : "Tick at least one scheme.";
   if (!curves.length) return;
 
-  const bands = curves.find((curve) => curve.box === "Llama 3.1")?.bands;
+  const banded = curves.find((curve) => curve.box === "Llama 3.1");
   const stacked = figure.width < 560;
   const box = { x: 0, y: 0, width: stacked ? figure.width : figure.width / 2, height: stacked ? 240 : 310 };
-  chart(figure, box, curves, "wavelength", { original, bands });
-  chart(figure, { ...box, ...(stacked ? { y: box.height } : { x: box.width }) }, curves, "divisor", { bands });
-  figure.height = legend(figure, (stacked ? 2 : 1) * box.height, entries(curves, bands));
+  chart(figure, box, curves, "wavelength", { original, banded });
+  chart(figure, { ...box, ...(stacked ? { y: box.height } : { x: box.width }) }, curves, "divisor", { banded });
+  figure.height = legend(figure, (stacked ? 2 : 1) * box.height, entries(curves, banded));
   for (const notice of notices) figure.html("div", { style: "font-weight: bold" }, notice);
 }
