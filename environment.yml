@@ -15,6 +15,7 @@ dependencies:
   - jinja2>=3.1.6
   - jupyter_client>=7.4
   - jupyterlab>=4.2
+  - llguidance>=1.7
   - loky>=3.5
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamalab._memory import require_memory
+from llamalab._memory import free_and_total, require_memory
+from llamalab.backends.adjustments import Adjustment
 from llamalab.backends.layout import Layout, Span, Stored
 from llamalab.backends.operations import Ops, Value
 from llamalab.backends.sampling import Sampler
 from llamalab.backends.scores import Scores, kl_divergences, score_rows
+from llamalab.backends.shared_pages import shared_pages
 from llamalab.files.blocks import Array
 from llamalab.files.tensor import Tensor
 
@@ -85,9 +87,20 @@ class Backend:
         """A faster way to run this forward pass than stepping through it, if there is one."""
         return None
 
-    def pick(self, logits: Value, sampler: Sampler, draws: Sequence[float]) -> list[tuple[int, float]]:
-        """For each draw, a token from that row of the logits: its id, and the model's probability for it."""
-        return [sampler.pick(row, draw) for row, draw in zip(self.to_numpy(logits), draws, strict=False)]
+    def pick(
+        self, logits: Value, sampler: Sampler, draws: Sequence[float], adjustments: Sequence[Adjustment] = ()
+    ) -> list[tuple[int, float]]:
+        """For each draw, a token from that row of the logits: its id, and the model's probability for it.
+
+        `logits` may also be a NumPy array. `adjustments` has one for each row, all with the same penalty.
+        """
+        rows = self.to_numpy(logits)
+        if not adjustments:
+            return [sampler.pick(row, draw) for row, draw in zip(rows, draws, strict=False)]
+        return [
+            sampler.pick(adjustment.masked(adjustment.penalised(row)), draw, own=row)
+            for row, draw, adjustment in zip(rows, draws, adjustments, strict=False)
+        ]
 
     def score(self, logits: Value, targets: np.ndarray) -> Scores:
         """For each row of the logits: the log-probability of that row's target, and the most likely token."""
@@ -126,11 +139,19 @@ class Backend:
 
     def copy_storage(self, span: Span, layout: Layout) -> Value:
         """New storage that has the same state, and the same slots up to the span's end."""
-        twin = span._replace(storage=self.new_storage(layout.nbytes(span.context)))
-        for block in layout.blocks:
-            for store in block:
-                Stored(store, twin).view()[...] = Stored(store, span).view()
-        return twin.storage
+        return _copied(span, layout, self.new_storage(layout.nbytes(span.context)))
+
+    def storage_copier(self, span: Span, layout: Layout) -> Callable[[], Value]:
+        """A function that gives what `copy_storage` does, for storage that will never change again."""
+        pages = shared_pages(layout.nbytes(span.context))
+        if pages:
+            _copied(span, layout, pages.contents())
+
+        def copy() -> Value:
+            storage = pages.copy() if pages else None
+            return self.copy_storage(span, layout) if storage is None else storage
+
+        return copy
 
     def copy_state(self, target: Value, source: Value, layout: Layout) -> None:
         """Copy the recurrent state, which is the first part of any storage, from one to another."""
@@ -148,6 +169,10 @@ class Backend:
 
     # The machine
 
+    def free_memory(self) -> int:
+        """The bytes of `memory` that can still be allocated."""
+        return free_and_total()[0]
+
     def require_memory(self, nbytes: int, what: str, advice: str) -> None:
         """Refuse what cannot fit in `memory`."""
         require_memory(nbytes, what, advice)
@@ -159,3 +184,12 @@ class Backend:
     def bandwidth(self) -> tuple[str, float]:
         """The name of the processor, and the bytes per second that it reads from its memory, measured now."""
         raise NotImplementedError
+
+
+def _copied(span: Span, layout: Layout, storage: np.ndarray) -> np.ndarray:
+    """Copy the state, and the slots up to the span's end, into storage of the same size."""
+    twin = span._replace(storage=storage)
+    for block in layout.blocks:
+        for store in block:
+            Stored(store, twin).view()[...] = Stored(store, span).view()
+    return storage

@@ -36,21 +36,41 @@ class Sampler:
         if 0 < self.top_k < len(odds):
             odds *= logits >= np.partition(logits, -self.top_k)[-self.top_k]
         if self.top_p < 1:
-            best_first = np.sort(odds)[::-1]
+            total = odds.sum(dtype=np.float64)
+            # Tokens below this floor hold less than 1 - top_p between them, so they need not be sorted.
+            floor = np.float32((1 - self.top_p) * total / len(odds))
+            best_first = np.sort(odds[odds >= floor])[::-1]
             running = np.cumsum(best_first, dtype=np.float64)
-            odds *= odds >= best_first[np.searchsorted(running, self.top_p * running[-1])]
+            odds *= odds >= best_first[np.searchsorted(running[:-1], self.top_p * total)]
         if self.min_p > 0:
             odds *= odds >= self.min_p
         return odds
 
-    def pick(self, logits: Array, draw: float) -> tuple[int, float]:
-        """The token that `draw`, from [0, 1), lands on, and its probability before any reshaping."""
-        token = int(logits.argmax())
-        best = logits[token]
-        if not np.isfinite(best):
-            raise LlamalabError(NOT_FINITE)
+    def pick(self, logits: Array, draw: float, own: Array | None = None) -> tuple[int, float]:
+        """The token that `draw`, from [0, 1), lands on, and its probability before any reshaping.
+
+        If `logits` have been penalised or masked, `own` are the model's own.
+        """
+        token = best_token(logits)
         if not self.is_greedy:
-            running = np.cumsum(self.odds(logits), dtype=np.float64)
-            token = int(np.searchsorted(running, draw * running[-1], side="right"))
-        plain = np.exp(logits - best)
-        return token, float(plain[token] / plain.sum())
+            token = land(self.odds(logits), draw)
+        return token, probability_of(token, logits if own is None else own)
+
+
+def best_token(logits: Array) -> int:
+    token = int(logits.argmax())
+    if not np.isfinite(logits[token]):
+        raise LlamalabError(NOT_FINITE)
+    return token
+
+
+def land(weights: np.ndarray, draw: float) -> int:
+    """Lay the weights end to end. Returns the index of the one at the fraction `draw` of the way."""
+    possible = np.flatnonzero(weights > 0)
+    running = np.cumsum(weights[possible], dtype=np.float64)
+    return int(possible[np.searchsorted(running[:-1], draw * running[-1], side="right")])
+
+
+def probability_of(token: int, logits: Array) -> float:
+    odds = np.exp(logits - logits[best_token(logits)])
+    return float(odds[token] / odds.sum())

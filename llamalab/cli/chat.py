@@ -52,7 +52,7 @@ def _template_variables(arguments: argparse.Namespace) -> dict[str, Any]:
     for text in arguments.chat_template_kwargs:
         variables |= _assignments(text)
     if arguments.tools is not None:
-        tools = _json(read_text(as_path(arguments.tools)), arguments.tools)
+        tools = parsed_json(read_text(as_path(arguments.tools)), arguments.tools)
         variables["tools"] = [tools] if isinstance(tools, dict) else tools
     if (template := arguments.chat_template) is not None:
         is_file = os.path.isfile(template) or template.endswith(".jinja")
@@ -64,21 +64,21 @@ def _template_variables(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _assignments(text: str) -> dict[str, Any]:
     if text.lstrip().startswith("{"):
-        return _json(text, "--chat-template-kwargs")
+        return parsed_json(text, "--chat-template-kwargs")
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not name.isidentifier():
         raise LlamalabError(
             f"--chat-template-kwargs takes NAME=VALUE, such as enable_thinking=false, not {brief(text)}."
         )
     if value.startswith(("[", "{")):
-        return {name: _json(value, f"The value of {name}")}
+        return {name: parsed_json(value, f"The value of {name}")}
     try:
         return {name: json.loads(value)}
     except ValueError:
         return {name: PYTHON_WORDS.get(value.lower(), value)}
 
 
-def _json(text: str, name: str) -> Any:
+def parsed_json(text: str, name: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -4,48 +4,113 @@ A pass reads every weight once, however many rows it has. So while memory is the
 """
 
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from llamalab.generation.choosing import Chooser, choose_each
-from llamalab.generation.loop import Cache, Choice, Engine
-from llamalab.generation.request import Request
+from llamalab.generation.loop import Cache, Choice, Engine, temporary_cache
+from llamalab.generation.prefixes import Prefix, find_prefixes, read_prefixes, serving_order, tokens_read
+from llamalab.generation.request import Prompt, Request, Settings
+from llamalab.generation.scheduler import Scheduler
+from llamalab.generation.text import Result
 
 
 @dataclass(eq=False)
 class Running:
     request: Request
-    cache: Cache
-    unread: list[int]  # at first the prompt, and then the token that was chosen last
+    waiting_since: float  # when it began, or got its last token
+    cache: Cache = None
 
 
-def write_replies(engine: Engine, requests: Sequence[Request], batch: int) -> Iterator[int]:
-    """Fill in the requests' transcripts. After each round, yields how many more have ended."""
-    waiting = deque(request for request in requests if not request.transcript.ending)
-    running: list[Running] = []
-    yield len(requests) - len(waiting)
-    while waiting or running:
-        while waiting and len(running) < batch:
-            request = waiting.popleft()
-            running.append(Running(request, engine.new_cache(request.slots), request.prompt))
-        began = time.perf_counter()
-        unread, caches = [s.unread for s in running], [s.cache for s in running]
-        choices = next_tokens(engine, unread, caches, [s.request.chooser for s in running])
-        seconds = time.perf_counter() - began
-        for sequence, (token, probability) in zip(running, choices, strict=True):
-            sequence.request.transcript.add(seconds, token, probability)
-            sequence.unread = [token]
-        running = [sequence for sequence in running if not sequence.request.transcript.ending]
-        yield len(choices) - len(running)
+class Replies:
+    """The state of one call of `generate_many`. A reply is known by the index of its prompt."""
+
+    def __init__(
+        self, settings: Settings, prompts: Sequence[Prompt], on_finish: Callable[[], object]
+    ) -> None:
+        self.settings, self.engine, self.prompts = settings, settings.engine, prompts
+        self.on_finish = on_finish
+        self.results: list[Result | None] = [None] * len(prompts)
+        self.running: dict[int, Running] = {}
+        self.slots: dict[int, int] = {}  # the most that each cache can come to hold
+        for index, prompt in enumerate(prompts):
+            if longest := settings.longest_reply(prompt):
+                self.slots[index] = len(prompt.ids) + longest
+            else:
+                self._record(index, settings.request(prompt, index))
+        self.prefixes: dict[int, Prefix] = {}
+        if not self.engine.needs_whole_prompts:
+            self.prefixes = find_prefixes({index: prompts[index].ids for index in self.slots}, self.slots)
+        self.order = serving_order(list(self.slots), self.prefixes)
+
+    def own_tokens(self, index: int) -> int:
+        """How many tokens a prompt that has not started has after its shared prefix."""
+        prefix = self.prefixes.get(index)
+        return len(self.prompts[index].ids) - (prefix.length if prefix else 0)
+
+    def start(self, indices: Sequence[int]) -> None:
+        """Give each of these replies a cache, which already holds the prefix that it shares with others."""
+        unread: set[Prefix] = set()
+        for index in indices:
+            request = self.settings.request(self.prompts[index], index)
+            request.transcript.cached_tokens = tokens_read(self.prefixes.get(index), unread)
+            self.running[index] = Running(request, time.perf_counter())
+        read_prefixes(self.engine, unread)
+        for index in indices:
+            prefix = self.prefixes.pop(index, None)
+            if prefix and prefix.new_copy:
+                self.running[index].cache = prefix.new_copy()
+            else:
+                self.running[index].cache = temporary_cache(self.engine, self.slots[index])
+
+    def finish(self, index: int) -> None:
+        self._record(index, self.running.pop(index).request)
+
+    def _record(self, index: int, request: Request) -> None:
+        self.results[index] = request.transcript.result()
+        self.on_finish()
+
+
+def write_replies(replies: Replies, batch: int) -> None:
+    """In each round, the scheduler fills the free places, and then every running reply gets one token."""
+    order = replies.order  # the scheduler knows a reply by its place in this list
+    scheduler = Scheduler(map(replies.own_tokens, order), max_seqs=min(batch, _most_that_fit(replies)))
+    while scheduler.has_work:
+        plan = scheduler.plan()
+        replies.start([order[place] for place in plan if place in scheduler.waiting])
+        for place in _one_round(replies, scheduler.advance(plan)):
+            replies.finish(order[place])
+            scheduler.finish(place)
+
+
+def _one_round(replies: Replies, places: list[int]) -> Iterator[int]:
+    """Yields the place of each reply that ends, as soon as it does."""
+    running = [replies.running[replies.order[place]] for place in places]
+    choosers, caches = [each.request.chooser for each in running], [each.cache for each in running]
+    # A cache lacks the rest of the prompt at first, and later the one token that was chosen last.
+    unread = [chooser.ids[len(cache) :] for chooser, cache in zip(choosers, caches, strict=True)]
+    choices = next_tokens(replies.engine, unread, caches, choosers)
+    for place, reply, (token, probability) in zip(places, running, choices, strict=True):
+        now = time.perf_counter()
+        reply.request.transcript.add(now - reply.waiting_since, token, probability)
+        reply.waiting_since = now
+        if reply.request.transcript.ending:
+            yield place
 
 
 def next_tokens(
     engine: Engine, ids_lists: list[list[int]], caches: list[Cache], choosers: list[Chooser]
-) -> list[Choice]:
+) -> Iterator[Choice]:
     """A token to follow each list. New arrivals' prefill and the others' decode go into the same passes."""
-    choices: list[Choice] = []
+    done = 0
     for logits, count in engine.last_logits(ids_lists, caches):
         if count:
-            choices += choose_each(choosers[len(choices) :][:count], logits)
-    return choices
+            yield from choose_each(choosers[done : done + count], logits)
+            done += count
+
+
+def _most_that_fit(replies: Replies) -> int:
+    """How many of the largest cache fit in half the free memory. Passes and prefixes need the rest."""
+    engine = replies.engine
+    largest = engine.layout.nbytes(max(replies.slots.values(), default=1))
+    return max(1, engine.backend.free_memory() // 2 // largest)

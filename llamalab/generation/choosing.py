@@ -1,31 +1,30 @@
-"""From logits to the next token: the logits processors, if there are any, and then the sampler."""
+"""From logits to the next token: the penalty, the user's processors, a schema's mask, and the sampler."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from llamalab._errors import LlamalabError, brief
+from llamalab.backends.adjustments import Adjustment, TokenSet, add_token, token_set
 from llamalab.backends.contract import Backend
 from llamalab.backends.operations import Value
-from llamalab.backends.reference import softmax
-from llamalab.backends.sampling import NOT_FINITE, Sampler
+from llamalab.backends.sampling import Sampler, best_token
 from llamalab.files.blocks import Array
+from llamalab.generation.constraints import Constraint
 from llamalab.generation.loop import Choice
 
-LogitsProcessor = Callable[[list[int], Array], Array]  # (the prompt and the reply so far, logits) -> logits
+GREEDY = Sampler(temperature=0)
 
 
-@dataclass(frozen=True)
-class RepetitionPenalty:
-    """Make each token that has appeared less likely, however often it did, as transformers does."""
+class IdsSoFar(list[int]):
+    """What a logits processor is given: the ids of the prompt, and then those of the reply so far."""
 
-    penalty: float
+    prompt_index: int  # the prompt's place in the list that `generate_many` was given, or else 0
+    reply_start: int  # ids[reply_start:] is the reply
 
-    def __call__(self, ids: list[int], logits: Array) -> Array:
-        seen = logits[ids]
-        logits[ids] = np.where(seen < 0, seen * self.penalty, seen / self.penalty)
-        return logits
+
+LogitsProcessor = Callable[[IdsSoFar, Array], Array]  # (ids, logits) -> logits
 
 
 class Chooser:
@@ -38,54 +37,97 @@ class Chooser:
         sampler: Sampler,
         processors: Sequence[LogitsProcessor],
         seed: int | None,
+        *,
+        penalty: float = 1.0,
+        constraint: Constraint | None = None,
+        prompt_index: int = 0,
     ) -> None:
         self.backend, self.sampler, self.processors = backend, sampler, processors
+        self.penalty, self.constraint = penalty, constraint
+        self.prompt_index, self.reply_start = prompt_index, len(prompt)
         self.ids, self.random = list(prompt), np.random.default_rng(seed)
+        self.seen: TokenSet | None = None  # `ids` as a set, if there is a penalty
+        self.has_failed = False  # an error came from this reply, and not from another one of its batch
 
     def __call__(self, logits: Value) -> Choice:
         return choose_each([self], logits)[0]
 
-    def on_host(self, logits: Array) -> Choice:
-        return self.take(logits, self.sampler.pick(self.processed(logits), self.random.random())[0])
+    def adjustment(self, vocabulary: int) -> Adjustment:
+        if self.penalty != 1 and self.seen is None:
+            self.seen = token_set(vocabulary, self.ids)
+        return Adjustment(self.penalty, self.seen, self.constraint.allowed() if self.constraint else None)
 
     def processed(self, logits: Array) -> Array:
-        if not np.isfinite(logits.max()):
-            raise LlamalabError(NOT_FINITE)
-        result = logits.copy()
+        """The logits that the sampler is to draw from. All the work is done on the host."""
+        adjustment = self.adjustment(len(logits))
+        result = adjustment.penalised(logits)
         for processor in self.processors:
-            result = _checked(processor, processor(self.ids.copy(), result), logits.shape)
+            ids = IdsSoFar(self.ids)
+            ids.prompt_index, ids.reply_start = self.prompt_index, self.reply_start
+            result = _checked(processor, processor(ids, result), logits.shape)
+        result = adjustment.masked(result)
+        if self.constraint and result.max() == -np.inf:
+            raise LlamalabError("The logits processors masked every token that json_schema allows next.")
         return result
 
-    def take(self, logits: Array, token: int) -> Choice:
+    def take(self, token: int) -> None:
         self.ids.append(token)
-        return token, self.probability(logits, token)
+        if self.seen is not None:
+            add_token(self.seen, token)
+        if self.constraint:
+            self.constraint.take(token)
 
     def chances(self, logits: Array) -> np.ndarray:
         """The distribution that the sampler draws from."""
+        best = best_token(logits)
         if not self.sampler.is_greedy:
             odds = self.sampler.odds(logits).astype(np.float64)
             return odds / odds.sum()
         certain = np.zeros(len(logits), np.float32)
-        certain[logits.argmax()] = 1
+        certain[best] = 1
         return certain
-
-    @staticmethod
-    def probability(logits: Array, token: int) -> float:
-        return float(softmax(logits)[token])
-
-
-def draw_from(weights: np.ndarray, random: np.random.Generator) -> int:
-    possible = np.flatnonzero(weights)
-    running = np.cumsum(weights[possible], dtype=np.float64)
-    return int(possible[np.searchsorted(running[:-1], random.random() * running[-1], side="right")])
 
 
 def choose_each(choosers: Sequence[Chooser], logits: Value) -> list[Choice]:
     """A token from each of the first rows of `logits`. The choosers have the same settings."""
-    backend, sampler = choosers[0].backend, choosers[0].sampler
-    if choosers[0].processors:  # they are Python, so the logits must leave a GPU
-        return list(map(Chooser.on_host, choosers, backend.to_numpy(logits)))
-    return backend.pick(logits, sampler, [chooser.random.random() for chooser in choosers])
+    first, draws = choosers[0], [chooser.random.random() for chooser in choosers]
+    if first.processors:
+        choices = _pick_after_processors(choosers, logits, draws)
+    elif first.penalty != 1 or first.constraint:
+        adjustments = _for_each(choosers, lambda chooser, _: chooser.adjustment(logits.shape[1]))
+        choices = first.backend.pick(logits, first.sampler, draws, adjustments)
+    else:
+        choices = first.backend.pick(logits, first.sampler, draws)
+    for chooser, (token, _) in zip(choosers, choices, strict=True):
+        chooser.take(token)
+    return choices
+
+
+def _pick_after_processors(choosers: Sequence[Chooser], logits: Value, draws: list[float]) -> list[Choice]:
+    """Processors are Python, so the logits leave a GPU in one copy and go back in another."""
+    backend = choosers[0].backend
+    # The probability of each row's best token gives that of any other, so the host needs no softmax. It is
+    # found first, because a processor may run the model, which would overwrite `logits`.
+    favourites = backend.pick(logits, GREEDY, draws)
+    rows = backend.to_numpy(logits)
+    processed = np.stack(_for_each(choosers, lambda chooser, index: chooser.processed(rows[index])))
+    picks = backend.pick(processed, choosers[0].sampler, draws)
+    return [
+        (token, probability * math.exp(row[token] - row[best]))
+        for (token, _), (best, probability), row in zip(picks, favourites, rows, strict=False)
+    ]
+
+
+def _for_each(choosers: Sequence[Chooser], function: Callable[[Chooser, int], Value]) -> list:
+    """Call `function` with each chooser and its row's number, and mark the chooser for which it fails."""
+    results = []
+    for index, chooser in enumerate(choosers):
+        try:
+            results.append(function(chooser, index))
+        except BaseException:
+            chooser.has_failed = True
+            raise
+    return results
 
 
 def _checked(processor: LogitsProcessor, logits: object, shape: tuple[int, ...]) -> Array:

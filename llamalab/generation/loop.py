@@ -38,6 +38,13 @@ class Engine(Protocol):
     ) -> Iterator[tuple[Value, int]]: ...
 
 
+def temporary_cache(engine: Engine, slots: int) -> Cache:
+    """A cache that the user never sees, so that no later prompt will want to go back in it."""
+    cache = engine.new_cache(slots)
+    cache._stop_routine_snapshots()
+    return cache
+
+
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many ids the two begin with in common."""
     for index, (one, other) in enumerate(zip(first, second, strict=False)):

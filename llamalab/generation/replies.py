@@ -1,31 +1,45 @@
 """The two ways in: one reply as a stream, and many replies as a list. The prompts are already ids."""
 
+import errno
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
 from llamalab._display import progress
-from llamalab.generation.batching import write_replies
-from llamalab.generation.loop import Cache, Engine, feed, write_reply
+from llamalab._errors import LlamalabError
+from llamalab.generation.batching import Replies, write_replies
+from llamalab.generation.loop import Cache, feed, temporary_cache, write_reply
 from llamalab.generation.request import Prompt, Request, Settings
-from llamalab.generation.speculation import Drafter, DraftModel, PromptLookup, write_speculatively
+from llamalab.generation.speculation import DraftModel, PromptLookup, write_speculatively
 from llamalab.generation.text import Result, Stream
+
+PROMPTS_NAMED = 16  # the most that an error lists
 
 
 def stream_reply(settings: Settings, prompt: Prompt, cache: Cache | None) -> Stream:
-    return _stream(settings, settings.request(prompt), cache)
+    request = settings.request(prompt)
+    draft = _draft_model(settings, request.slots)
+    if cache is None:
+        choices = _choices(settings, request, temporary_cache(settings.engine, request.slots), draft)
+    else:
+        choices = cache._undisturbed(_choices_in_users_cache(settings, request, cache, draft))
+    return Stream(choices, request.transcript)
 
 
 def many_replies(settings: Settings, prompts: Sequence[Prompt], batch: int) -> list[Result]:
-    requests = [settings.request(prompt, index) for index, prompt in enumerate(prompts)]
-    with progress(desc="Replies", total=len(requests), unit="reply", delay=2) as bar:
-        if settings.draft is None:
-            for ended in write_replies(settings.engine, requests, batch):
-                bar.update(ended)
-        else:  # a draft fills each pass with the tokens of one reply
-            for request in requests:
-                to_the_end(_stream(settings, request, None))
-                bar.update()
-    return [cast(Result, request.transcript.result()) for request in requests]
+    with progress(desc="Replies", total=len(prompts), unit="reply", delay=2) as bar:
+        replies = Replies(settings, prompts, on_finish=bar.update)
+        try:
+            if settings.draft is None:
+                write_replies(replies, batch)
+            else:
+                _write_one_by_one(replies)
+        except BaseException as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+                refusal = LlamalabError("The memory ran out. Choose a smaller batch or max_tokens.")
+                raise _with_results(refusal, replies) from error
+            _with_results(error, replies)
+            raise
+    return cast(list[Result], replies.results)
 
 
 def to_the_end(stream: Stream) -> Result:
@@ -34,42 +48,61 @@ def to_the_end(stream: Stream) -> Result:
     return cast(Result, stream.result)
 
 
-def _stream(settings: Settings, request: Request, cache: Cache | None) -> Stream:
-    is_kept = cache is not None
-    if cache is None:
-        cache = settings.engine.new_cache(request.slots)
-    return Stream(cache._undisturbed(_choices(settings, request, cache, is_kept)), request.transcript)
+def _write_one_by_one(replies: Replies) -> None:
+    """A draft fills each pass with the tokens of one reply."""
+    draft = _draft_model(replies.settings, max(replies.slots.values(), default=1))
+    for index in replies.order:
+        replies.start([index])
+        request, cache = replies.running[index].request, replies.running[index].cache
+        to_the_end(Stream(_choices(replies.settings, request, cache, draft), request.transcript))
+        replies.finish(index)
 
 
-def _choices(settings: Settings, request: Request, cache: Cache, is_kept: bool) -> Iterator[tuple]:
-    engine, transcript = settings.engine, request.transcript
-    if is_kept:
-        transcript.cached_tokens = engine.reuse_prefix(cache, request.prompt)
-        if engine.layout.state_bytes:
-            _prepare_to_come_back(engine, request.prompt, cache)
-    if settings.draft is None or engine.needs_whole_prompts:  # such an edit must see each token alone
-        yield from write_reply(
-            engine, request.prompt, cache, request.chooser, transcript.stop_ids, transcript.limit
-        )
-    else:
-        drafter = _drafter(settings, request)
-        yield from write_speculatively(engine, request, cache, drafter, settings.draft_tokens)
+def _draft_model(settings: Settings, slots: int) -> DraftModel | None:
+    if settings.draft is None or isinstance(settings.draft, str):
+        return None
+    return DraftModel(settings.draft, settings.engine.config.vocabulary, slots)
 
 
-def _prepare_to_come_back(engine: Engine, prompt: list[int], cache: Cache) -> None:
-    """Have the recurrent state saved at the places from which the user's next prompt is likely to go on.
-
-    Those are the place where this prompt parted from the last one, the end of this prompt, and one token
-    before its end, in case the same prompt is asked again. A state can be saved only between two passes.
-    """
-    cache._bookmark(len(cache), len(prompt) - 1, len(prompt))
-    unread = prompt[len(cache) : -1]
-    if unread and not engine.needs_whole_prompts:
-        feed(engine, unread, cache)
+def _choices(settings: Settings, request: Request, cache: Cache, draft: DraftModel | None) -> Iterator[tuple]:
+    engine, (prompt, chooser, transcript) = settings.engine, request
+    if settings.draft is None:
+        return write_reply(engine, prompt, cache, chooser, transcript.stop_ids, transcript.limit)
+    drafter = draft.drafter_for(request) if draft else PromptLookup()
+    return write_speculatively(engine, request, cache, drafter, settings.draft_tokens)
 
 
-def _drafter(settings: Settings, request: Request) -> Drafter:
-    draft = settings.draft
-    if isinstance(draft, str):
-        return PromptLookup()
-    return DraftModel(draft, settings.engine.config.vocabulary, request)
+def _choices_in_users_cache(
+    settings: Settings, request: Request, cache: Cache, draft: DraftModel | None
+) -> Iterator[tuple]:
+    engine, prompt = settings.engine, request.prompt
+    request.transcript.cached_tokens = engine.reuse_prefix(cache, prompt)
+    if engine.layout.state_bytes:
+        # Save the recurrent state where the next prompt is likely to go on from: where this one parted from
+        # the last, where it ends, and one token earlier, in case it is asked again. A state can be saved only
+        # between two passes, so the last token gets a pass of its own.
+        cache._bookmark(len(cache), len(prompt) - 1, len(prompt))
+        if len(cache) < len(prompt) - 1 and not engine.needs_whole_prompts:
+            feed(engine, prompt[len(cache) : -1], cache)
+    yield from _choices(settings, request, cache, draft)
+
+
+def _with_results(error: Any, replies: Replies) -> BaseException:
+    """Attach the finished replies to an exception, and say so in it, with the prompt that it is about."""
+    error.results = replies.results
+    failed = [index for index, reply in replies.running.items() if reply.request.chooser.has_failed]
+    indices = failed or sorted(replies.running)
+    names = ", ".join(map(str, indices[:PROMPTS_NAMED]))
+    if len(indices) > PROMPTS_NAMED:
+        names += f" and {len(indices) - PROMPTS_NAMED} more"
+    where = f"at prompt{'s' if len(indices) > 1 else ''} {names}" if indices else "between two prompts"
+    finished = sum(result is not None for result in replies.results)
+    note = (
+        f"generate_many stopped {where}. {finished} of {len(replies.results)} replies are finished. They are "
+        "in this exception's `results` (in a notebook, sys.last_value.results), with None for the others."
+    )
+    if isinstance(error, LlamalabError | KeyboardInterrupt):
+        error.args = (f"{error} {note}".lstrip(),)
+    else:  # another's exception may make its message in any way
+        error.add_note(note)
+    return error

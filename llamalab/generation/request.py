@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from llamalab._errors import LlamalabError, brief, number, whole_number
 from llamalab.backends.sampling import Sampler
-from llamalab.generation.choosing import Chooser, LogitsProcessor, RepetitionPenalty
+from llamalab.generation.choosing import Chooser, LogitsProcessor
+from llamalab.generation.constraints import Schema
 from llamalab.generation.loop import Engine
 from llamalab.generation.text import StopStrings, Transcript
 from llamalab.text.tokenizer import StreamDecoder, Tokenizer
@@ -34,7 +35,9 @@ class Settings:
     """What all the replies of one call share. `draft` is None, "lookup" or a draft model's engine."""
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer, draft: Any, keywords: Mapping[str, Any]) -> None:
-        self.engine, self.tokenizer, self.draft = engine, tokenizer, draft
+        self.engine, self.tokenizer = engine, tokenizer
+        # Guesses are checked several at a time, so a model whose edit must see each token alone takes none.
+        self.draft = None if engine.needs_whole_prompts else draft
         self.max_tokens = whole_number("max_tokens", keywords["max_tokens"])
         self.sampler = Sampler(*(keywords[name] for name in ("temperature", "top_k", "top_p", "min_p")))
         self.seed = None if keywords["seed"] is None else whole_number("seed", keywords["seed"])
@@ -44,30 +47,48 @@ class Settings:
             lambda string: isinstance(string, str) and bool(string),
             "stop must be a string or a list of strings, none empty",
         )
-        self.processors = logits_processors(keywords["logits_processor"], keywords["repetition_penalty"])
+        self.processors = logits_processors(keywords["logits_processor"])
+        self.penalty = checked_penalty(keywords["repetition_penalty"])
+        schema = keywords["json_schema"]
+        self.schema = None if schema is None else Schema(schema, tokenizer, engine.config.vocabulary)
+
+    def longest_reply(self, prompt: Prompt) -> int:
+        return min(self.max_tokens, prompt.room)
 
     def request(self, prompt: Prompt, index: int = 0) -> Request:
         """All that is needed for the reply to the call's `index`-th prompt."""
-        ids, seed = prompt.ids, None if self.seed is None else self.seed + index
+        ids = prompt.ids
+        decoder = StreamDecoder(self.tokenizer, None if prompt.opens_message else ids[-1])
+        constraint = self.schema.constraint(may_open_with_space=decoder.drops_space) if self.schema else None
+        chooser = Chooser(
+            self.engine.backend,
+            ids,
+            self.sampler,
+            self.processors,
+            seed=None if self.seed is None else self.seed + index,
+            penalty=self.penalty,
+            constraint=constraint,
+            prompt_index=index,
+        )
         transcript = Transcript(
-            decoder=StreamDecoder(self.tokenizer, None if prompt.opens_message else ids[-1]),
+            decoder=decoder,
             stops=StopStrings(self.stop),
             stop_ids=self.tokenizer.stop_ids,
-            limit=min(self.max_tokens, prompt.room),
+            limit=self.longest_reply(prompt),
             at_limit="max_tokens" if self.max_tokens <= prompt.room else "context",
             prompt_tokens=len(ids),
+            constraint=constraint,
         )
-        return Request(
-            ids, Chooser(self.engine.backend, ids, self.sampler, self.processors, seed), transcript
-        )
+        return Request(ids, chooser, transcript)
 
 
-def logits_processors(given: Any, repetition_penalty: Any = 1) -> list[LogitsProcessor]:
-    """In the order in which they apply."""
+def logits_processors(given: Any) -> list[LogitsProcessor]:
     rule = "logits_processor must be a function (ids, logits) -> logits, or a list of them"
-    processors = _one_or_many(given, callable, rule)
-    penalty = number("repetition_penalty", repetition_penalty, above=0)
-    return processors if penalty == 1 else [RepetitionPenalty(penalty), *processors]
+    return _one_or_many(given, callable, rule)
+
+
+def checked_penalty(penalty: Any) -> float:
+    return number("repetition_penalty", penalty, above=0)
 
 
 def _one_or_many(given: Any, is_good: Callable[[Any], bool], rule: str) -> list[Any]:

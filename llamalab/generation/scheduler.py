@@ -14,6 +14,7 @@ no model, so a server and a simulation of one can both use it:
 
 import sys
 from collections.abc import Iterable
+from itertools import islice
 
 
 def schedule(running: dict, waiting: dict, max_seqs: int, max_tokens: int) -> dict:
@@ -55,7 +56,8 @@ class Scheduler:
 
     def plan(self) -> dict[int, int]:
         """The requests in the next pass, and how many of its unread tokens each puts through the model."""
-        may_join = {} if self.static and self.running else self.waiting
+        places = 0 if self.static and self.running else self.max_seqs - len(self.running)
+        may_join = dict(islice(self.waiting.items(), places))
         return schedule(self.running, may_join, self.max_seqs, self.max_tokens)
 
     def advance(self, plan: dict[int, int]) -> list[int]:

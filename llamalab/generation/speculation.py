@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llamalab.backends.adjustments import Adjustment
 from llamalab.backends.operations import Value
-from llamalab.generation.choosing import draw_from
+from llamalab.backends.sampling import best_token, land, probability_of
 from llamalab.generation.loop import Cache, Engine, common_length, decode, feed, prefill
 from llamalab.generation.request import Request
 
@@ -52,31 +53,42 @@ class PromptLookup:
 class DraftModel:
     """A smaller model writes on, with the target's sampler. Either's table may have more padding."""
 
-    def __init__(self, engine: Engine, target_size: int, request: Request) -> None:
-        self.engine, self.chooser, self.prompt = engine, request.chooser, request.prompt
-        self.own_size, self.target_size = engine.config.vocabulary, target_size
-        self.slots = min(request.slots, engine.config.context)
+    def __init__(self, engine: Engine, target_size: int, slots: int) -> None:
+        self.engine, self.own_size, self.target_size = engine, engine.config.vocabulary, target_size
+        self.slots = min(slots, engine.config.context)
         self.cache = engine.new_cache(self.slots)
-        self.read: list[int] = []  # the ids in the cache
+        self.read: list[int] = []  # the ids in the cache, once it has read the present reply's prompt
 
-    def __call__(self, ids: list[int], most: int) -> list[Guess]:
+    def drafter_for(self, request: Request) -> Drafter:
+        """One reply after another can use the same cache, and so reuse what their prompts share."""
+        self.chooser, self.prompt, self.read = request.chooser, request.prompt, []
+        return self.guess
+
+    def guess(self, ids: list[int], most: int) -> list[Guess]:
         if max(ids) >= self.own_size:
             return []
         guesses: list[Guess] = []
+        constraint = self.chooser.constraint and self.chooser.constraint.copy()
         for _ in range(min(most, self.slots - len(ids))):
             value = self.feed([guesses[-1].token]) if guesses else self.catch_up(ids)
             logits = np.full(self.target_size, -np.inf, np.float32)
             logits[: self.own_size] = self.engine.backend.to_numpy(value)[0, : self.target_size]
+            if constraint:
+                logits = Adjustment(allowed=constraint.allowed()).masked(logits)
             chances = self.chooser.chances(logits)
-            guesses.append(Guess(draw_from(chances, self.chooser.random), chances))
-            if self.chooser.probability(logits, guesses[-1].token) < LEAST_CONFIDENCE:
+            token = land(chances, self.chooser.random.random())
+            guesses.append(Guess(token, chances))
+            if constraint:
+                constraint.take(token)
+            if probability_of(token, logits) < LEAST_CONFIDENCE or (constraint and constraint.is_complete):
                 break
         return guesses
 
     def catch_up(self, ids: list[int]) -> Value:
         """Forget the guesses that were rejected, and read what the target has written since."""
         if not self.read:
-            self.feed(self.prompt)
+            prefill(self.engine, self.prompt, self.cache)
+            self.read = self.prompt.copy()
         kept = common_length(self.read, ids[:-1])
         self.cache.truncate(kept)
         del self.read[kept:]
@@ -103,7 +115,7 @@ def accept_or_resample(target: np.ndarray, guess: Guess, random: np.random.Gener
     missing = np.maximum(target - draft, 0)
     if random.random() * draft[token] < target[token] or not missing.any():
         return token
-    return draw_from(missing, random)
+    return land(missing, random.random())
 
 
 def check_guesses(
@@ -114,15 +126,18 @@ def check_guesses(
     rows = engine.all_logits([last, *guessed], cache)
     chosen: list[Checked] = []
     for logits, guess in zip(rows, [*guesses, None], strict=True):  # if all are right, one more is free
+        best_token(logits)  # refuses NaN before a processor can be blamed for it
         target = chooser.chances(chooser.processed(logits))
         if guess is None:
-            token = draw_from(target, chooser.random)
+            token = land(target, chooser.random.random())
         else:
             token = accept_or_resample(target, guess, chooser.random)
         accepted = guess is not None and token == guess.token
         rejected = () if accepted else guessed[len(chosen) :]
-        chosen.append(Checked(*chooser.take(logits, token), accepted, rejected))
-        if not accepted or token in request.transcript.stop_ids:
+        chosen.append(Checked(token, probability_of(token, logits), accepted, rejected))
+        chooser.take(token)
+        is_complete = chooser.constraint is not None and chooser.constraint.is_complete
+        if not accepted or is_complete or token in request.transcript.stop_ids:
             break
     return chosen
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from llamalab._display import html_table
 from llamalab._errors import brief
+from llamalab.generation.constraints import Constraint
 from llamalab.text.tokenizer import StreamDecoder
 
 StopReason = Literal["stop_token", "stop_string", "max_tokens", "context"]
@@ -101,6 +102,7 @@ class Transcript:
     limit: int  # the most tokens
     at_limit: StopReason  # what set that limit
     prompt_tokens: int
+    constraint: Constraint | None = None
     cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -127,6 +129,8 @@ class Transcript:
             self.ending = "stop_token"
         elif self.stops.push(Token(token_id, self.decoder.push(token_id), probability, drafted, rejected)):
             self.ending = "stop_string"
+        elif self.constraint and self.constraint.ends_after(len(self.seconds)):
+            self.ending = "stop_token"  # nothing else could follow, so the model need not be asked
         elif len(self.seconds) == self.limit:
             self.ending = self.at_limit
         ready = self._the_rest() if self.ending else [] if self.decoder.waiting else self.stops.safe_tokens()

@@ -6,7 +6,7 @@ The methods with an underscore are for engine.py and generation/.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
@@ -78,11 +78,7 @@ class Cache:
         """A cache that goes its own way from here."""
         with self._exclusive():
             require_room(self._backend.require_memory, self._layout, self._context)
-            storage = self._backend.copy_storage(self._span(0, len(self)), self._layout)
-            twin = Cache(self._backend, self._layout, self._context, storage)
-            twin._entries, twin._snapshots = self._entries.copy(), self._snapshots.copy()
-            twin._state_after = self._state_after
-        return twin
+            return self._with_storage(self._backend.copy_storage(self._span(0, len(self)), self._layout))
 
     def truncate(self, n: int) -> None:
         """Forget all but the first `n` tokens."""
@@ -150,6 +146,18 @@ class Cache:
                 self.truncate(min(length, len(self)))
                 raise
 
+    def _copier(self) -> Callable[[], "Cache"]:
+        """A function that makes copies more cheaply than `copy`. This cache must not change from now on."""
+        new_storage = self._backend.storage_copier(self._span(0, len(self)), self._layout)
+        return lambda: self._with_storage(new_storage())
+
+    def _with_storage(self, storage: Any) -> "Cache":
+        """A copy of this cache, given a copy of its bytes."""
+        twin = Cache(self._backend, self._layout, self._context, storage)
+        twin._entries, twin._snapshots = self._entries.copy(), self._snapshots.copy()
+        twin._state_after = self._state_after
+        return twin
+
     def _span(self, start: int, tokens: int) -> Span:
         return Span(self._storage, self._context, start, tokens)
 
@@ -172,6 +180,9 @@ class Cache:
     def _bookmark(self, *lengths: int) -> None:
         """Take a snapshot whenever a pass begins after so many tokens, and keep it."""
         self._snapshots.bookmark(lengths)
+
+    def _stop_routine_snapshots(self) -> None:
+        self._snapshots.are_routine = False
 
     def _request_snapshot(self) -> None:
         """Take a snapshot before the next new token, because the cache may soon be cut back to here."""

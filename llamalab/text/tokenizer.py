@@ -191,10 +191,15 @@ class StreamDecoder:
     def waiting(self) -> bool:
         return bool(self.utf8.getstate()[0])
 
+    @property
+    def drops_space(self) -> bool:
+        """Whether a space at the start of the next token is left out of the text."""
+        return self.tokenizer._adds_space_after(self.previous)
+
     def push(self, token_id: int) -> str:
         tokenizer = self.tokenizer
         data = tokenizer._bytes(token_id)
-        if tokenizer._adds_space_after(self.previous):
+        if self.drops_space:
             data = data.removeprefix(b" ")
         self.previous = token_id
         return self.utf8.decode(data)

@@ -9,7 +9,7 @@ from llamalab.backends.reference import softmax
 from llamalab.backends.sampling import Sampler
 from llamalab.drawing.style import dress, subplots
 from llamalab.generation.choosing import Chooser
-from llamalab.generation.request import logits_processors
+from llamalab.generation.request import checked_penalty, logits_processors
 from llamalab.model.model import Model, engine_of
 from llamalab.plots.tokens import next_tokens
 from llamalab.text.prompts import opening_ids
@@ -67,8 +67,8 @@ class SamplingDials(Panel):
         self._watch([self._prompt, *self._sliders.values()], self._update)
 
     def _chooser(self, ids: list[int], repetition_penalty: float = 1.0, **sampling: Any) -> Chooser:
-        processors = logits_processors(self._processors, repetition_penalty)
-        return Chooser(engine_of(self._model).backend, ids, Sampler(**sampling), processors, None)
+        backend, penalty = engine_of(self._model).backend, checked_penalty(repetition_penalty)
+        return Chooser(backend, ids, Sampler(**sampling), self._processors, None, penalty=penalty)
 
     def _update(self) -> None:
         prompt, tokenizer = self._prompt.value, self._model.tokenizer

@@ -133,3 +133,33 @@ def test_a_template_file_may_have_any_line_ends_but_not_be_empty(prompts, tmp_pa
     assert main(words) == 1 and "mine.jinja is empty" in capsys.readouterr().err
     path.write_bytes("a\rb\r\n{{ messages[0].content }}".encode("utf-16"))
     assert main(words) == 0 and prompts == ["a\nb\nHi"]
+
+
+def test_a_schema_prints_only_json_and_says_when_it_is_cut_short(tmp_path, capsys):
+    schema = {"const": {"a": "\x9b é"}}
+    (path := tmp_path / "schema.json").write_text(json.dumps(schema), encoding="utf-8-sig")
+    assert main(["run", MODEL, "-p", "Hi?", "--json-schema", str(path), *GREEDY, "--max-tokens", "40"]) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out) == schema["const"] and "\x9b" not in output.out and "cut" not in output.err
+    assert main(["run", MODEL, "-p", "Hi", "--chat", "--json-schema", json.dumps(schema), *GREEDY]) == 0
+    assert "cut short. Raise --max-tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        (['{"type": "thing"}'], "Invalid type"),
+        (["{"], "not valid JSON"),
+        (["{}", "--prefill", "A"], "--prefill"),
+    ],
+)
+def test_a_bad_schema_is_refused_before_the_model_is_opened(capsys, words, hint):
+    assert main(["run", "missing.gguf", "-p", "Hi", "--json-schema", *words]) == 1
+    assert hint in capsys.readouterr().err
+
+
+def test_a_bad_line_of_piped_prompts_is_named_and_the_earlier_replies_are_out(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n" + "word " * 99 + "\n"))
+    assert main(["run", MODEL, "--context", "64", *GREEDY]) == 1
+    output = capsys.readouterr()
+    assert output.out.strip() and "Line 2 of the input" in output.err

@@ -4,8 +4,9 @@ import sys
 import numpy as np
 import pytest
 
+import llamalab
 from llamalab.model.model import engine_of
-from tests.support import EVERY_MODEL, distance, expected, ragged_batch, refused, tiny, tolerance
+from tests.support import EVERY_MODEL, distance, expected, ragged_batch, refused, survives, tiny, tolerance
 
 IDS, LOGITS = expected()
 PROMPTS = ["Hi", [5] * 40, [{"role": "user", "content": "Hello there"}], "The lamp is", [9], "a b c d e f"]
@@ -93,6 +94,52 @@ def test_an_interrupt_leaves_the_model_and_the_caches_usable(backend, name):
     with pytest.raises(KeyboardInterrupt):
         model.with_ops(swiglu=impatient).generate_many(PROMPTS)
     assert len(model.generate_many(PROMPTS, max_tokens=2)) == 6
+
+
+@pytest.mark.parametrize("draft", [None, "lookup"])
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, ValueError, llamalab.LlamalabError, MemoryError])
+def test_a_failure_keeps_the_finished_replies_and_names_the_prompt(kind, draft):
+    def fussy(ids, logits):
+        if ids[0] == 5 + 45:
+            raise kind("No.")
+        return logits
+
+    model, prompts = tiny(), [[5 + index, 6] for index in range(50)]
+    settings = dict(batch=4, max_tokens=2, temperature=0)
+    with pytest.raises(llamalab.LlamalabError if kind is MemoryError else kind) as caught:
+        model.generate_many(prompts, logits_processor=fussy, draft=draft, **settings)
+    results, finished = caught.value.results, sum(map(bool, caught.value.results))
+    assert len(results) == 50 and all(results[:42]) and not any(results[45:])
+    assert [r.ids for r in results[:42]] == [r.ids for r in model.generate_many(prompts[:42], **settings)]
+    caught.match(f"at prompt 45. {finished} of 50 replies are finished.*`results`")
+
+
+def test_a_failure_inside_a_pass_names_the_prompts_in_it():
+    def embed(table, ids):
+        if 9 in ids:
+            raise KeyboardInterrupt
+        return table[ids]
+
+    with pytest.raises(KeyboardInterrupt, match=r"at prompts 4, 5\. 4 of 7 replies"):
+        tiny().with_ops(embed=embed).generate_many([[token] for token in range(5, 12)], batch=2, max_tokens=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+@pytest.mark.slow
+def test_a_batch_too_large_for_the_memory_runs_as_a_smaller_one():
+    script = """
+import resource, psutil
+from tests.support import tiny
+model = tiny(context=4096)
+def stop(ids, logits):
+    logits[2] += 99
+    return logits
+model.generate_many([[5] * 200, [6]], max_tokens=2)
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 300_000_000, -1))
+prompts = [[5 + index] for index in range(150)]  # each needs a cache of 4 MB
+assert len(model.generate_many(prompts, batch=3000, max_tokens=4000, logits_processor=stop)) == 150
+"""
+    survives(script)
 
 
 @pytest.mark.parametrize(

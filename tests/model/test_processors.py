@@ -50,6 +50,29 @@ def test_a_processor_sees_the_ids_so_far_and_the_penalised_logits(backend):
         np.testing.assert_allclose(logits, own, atol=1e-3)
 
 
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_a_processor_can_keep_state_for_each_prompt(draft):
+    replies_so_far = {}
+
+    def counting_up(ids, logits):
+        reply = replies_so_far.setdefault(ids.prompt_index, [])
+        assert ids[: ids.reply_start] == prompts[ids.prompt_index] and ids[ids.reply_start :] == reply
+        reply.append(50 + 10 * ids.prompt_index + len(reply))
+        return only(reply[-1])(ids, logits)
+
+    prompts = [PROMPT, [50, 51, 52, 60, 61, 9], PROMPT]
+    results = tiny().generate_many(prompts, logits_processor=counting_up, max_tokens=4, draft=draft)
+    assert [result.ids for result in results] == [list(range(first, first + 4)) for first in (50, 60, 70)]
+
+
+def test_the_penalty_is_the_same_with_a_processor_and_without(backend):
+    model, settings = tiny(backend=backend), dict(repetition_penalty=1.7, max_tokens=30, top_p=0.9, seed=0)
+    alone = list(model.stream(PROMPT, **settings))
+    processed = list(model.stream(PROMPT, logits_processor=lambda ids, logits: logits, **settings))
+    assert [t.id for t in alone] == [t.id for t in processed]
+    np.testing.assert_allclose([t.probability for t in alone], [t.probability for t in processed], 1e-5)
+
+
 def test_sampling_draws_from_what_the_processor_returns_after_temperature_and_top_k(backend):
     def fixed(ids, logits):
         logits[:] = -np.inf

@@ -3,8 +3,8 @@ import pytest
 
 import llamalab
 from llamalab.backends.reference import softmax
+from llamalab.backends.sampling import land
 from llamalab.generation import speculation
-from llamalab.generation.choosing import draw_from
 from llamalab.generation.speculation import Guess, PromptLookup
 from tests.support import altered, counting, never_stop, read_with_gguf, refused, tiny, tiny_path
 
@@ -99,7 +99,7 @@ def chi_square(model, draft):
 def test_sampling_keeps_the_targets_distribution_and_naive_rejection_does_not(monkeypatch):
     def naive(target, guess, random):
         accepted = random.random() * guess.drawn_from[guess.token] < target[guess.token]
-        return guess.token if accepted else draw_from(target, random)
+        return guess.token if accepted else land(target, random.random())
 
     model = tiny(backend="numba")
     bias = np.full(320, -99.0)

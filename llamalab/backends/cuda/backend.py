@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import cast
@@ -11,6 +11,7 @@ import numpy as np
 
 from llamalab._display import size_text
 from llamalab._errors import LlamalabError
+from llamalab.backends.adjustments import Adjustment
 from llamalab.backends.contract import LAST_ROWS, NO_HOOKS, Backend, Breakpoints, Forward, Hooks, Step
 from llamalab.backends.cuda import padding, scorer, stepper
 from llamalab.backends.cuda.memory import DeviceArray, Matrix, bytes_on_gpu, gpu
@@ -49,11 +50,13 @@ class CudaBackend(Backend):
     def runner(self, forward: Forward, layout: Layout) -> "Replayer":
         return Replayer(self, forward, layout)
 
-    def pick(self, logits: DeviceArray, sampler: Sampler, draws: Sequence[float]) -> list[tuple[int, float]]:
+    def pick(
+        self, logits: Value, sampler: Sampler, draws: Sequence[float], adjustments: Sequence[Adjustment] = ()
+    ) -> list[tuple[int, float]]:
         with self.lock:
             if not self.picker or self.picker.rows < len(draws) or self.picker.size != logits.shape[1]:
                 self.picker = Picker(len(draws), logits.shape[1])
-            return self.picker.pick(logits, sampler, draws)
+            return self.picker.pick(logits, sampler, draws, adjustments)
 
     def score(self, logits: DeviceArray, targets: np.ndarray) -> Scores:
         with self.lock:
@@ -97,6 +100,9 @@ class CudaBackend(Backend):
         gpu().copy(copy.address, span.storage.address, copy.nbytes)
         return copy
 
+    def storage_copier(self, span: Span, layout: Layout) -> Callable[[], DeviceArray]:
+        return lambda: self.copy_storage(span, layout)
+
     def copy_state(self, target: DeviceArray, source: DeviceArray, layout: Layout) -> None:
         gpu().copy(target.address, source.address, layout.state_bytes)
 
@@ -105,10 +111,13 @@ class CudaBackend(Backend):
 
     # The machine
 
+    def free_memory(self) -> int:
+        return gpu().free_and_total()[0]
+
     def require_memory(self, nbytes: int, what: str, advice: str) -> None:
-        if nbytes > gpu().free_and_total()[0]:
+        if nbytes > self.free_memory():
             gc.collect()  # a model that nobody can reach any more may still be waiting for this
-            if nbytes > (free := gpu().free_and_total()[0]):
+            if nbytes > (free := self.free_memory()):
                 has = f"the {self.memory} has {size_text(free)} free"
                 raise LlamalabError(f"{what} needs {size_text(nbytes)} of memory, and {has}. {advice}")
 

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from llamalab._errors import LlamalabError
+from llamalab.backends.adjustments import Adjustment, set_bytes
 from llamalab.backends.cuda.compiler import Launch
 from llamalab.backends.cuda.kernels import sampling
 from llamalab.backends.cuda.kernels.sampling import SLICE, THREADS, TOP_K, TOP_P
@@ -15,6 +17,17 @@ from llamalab.backends.sampling import NOT_FINITE, Sampler
 
 ANSWER_BYTES = 8  # the token and its probability
 GRAPHS_KEPT = 64
+NO_ADJUSTMENT = Adjustment()
+
+
+def _inbox(shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+    """An array on the card, with an array on the host to send to it from."""
+    return DeviceArray(shape, dtype, source=np.zeros(shape, dtype))
+
+
+def _send(inbox: DeviceArray, rows: Sequence[Any]) -> None:
+    inbox.source[: len(rows)] = rows  # the last pick's download waited until the old ones had been read
+    gpu().send(inbox.address, inbox.source[: len(rows)])
 
 
 class Picker:
@@ -23,54 +36,78 @@ class Picker:
     def __init__(self, rows: int, vocabulary: int) -> None:
         self.rows, self.size, self.slices = rows, vocabulary, -(-vocabulary // SLICE)
         self.bests, self.tokens, self.totals = (DeviceArray((rows, self.slices)) for _ in range(3))
-        self.kept = DeviceArray((rows, self.slices, THREADS))
-        self.state, self.ranks = DeviceArray((rows, 3)), DeviceArray((rows, 2), np.int64)
-        self.answers, self.draws = (
-            DeviceArray((rows, 2)),
-            DeviceArray((rows,), source=np.zeros(rows, np.float32)),
-        )
-        self.graphs: dict[tuple[int, int, Sampler], Callable[[], None]] = {}
+        self.histograms = DeviceArray((rows, self.slices, THREADS))
+        self.state, self.own_state = DeviceArray((rows, 3)), DeviceArray((rows, 3))
+        self.ranks = DeviceArray((rows, 2), np.int64)
+        self.answers, self.draws = DeviceArray((rows, 2)), _inbox((rows,), np.float32)
+        self.seen, self.allowed = (_inbox((rows, set_bytes(vocabulary)), np.uint8) for _ in range(2))
+        self.graphs: dict[tuple, Callable[[], None]] = {}
 
-    def launches(self, logits: DeviceArray, rows: int, sampler: Sampler) -> list[Launch]:
+    @cached_property
+    def changed(self) -> DeviceArray:
+        """Room for logits that have been adjusted here, or processed on the host."""
+        return DeviceArray((self.rows, self.size))
+
+    def launches(
+        self, logits: DeviceArray, rows: int, sampler: Sampler, penalty: float = 1.0, is_masked: bool = False
+    ) -> list[Launch]:
         size, slices, launches = self.size, self.slices, []
 
-        def add(kernel: Any, blocks: int, *args: Any) -> None:
-            launches.append(Launch(kernel, (blocks, rows), (THREADS,), args))
+        def add(kernel: Any, blocks: int, *args: Any, threads: int = THREADS) -> None:
+            launches.append(Launch(kernel, (blocks, rows), (threads,), args))
 
-        add(sampling.survey, slices, logits, size, self.bests, self.tokens, self.totals)
-        add(
-            sampling.argmax,
-            1,
-            self.bests,
-            self.tokens,
-            self.totals,
-            slices,
-            self.state,
-            self.ranks,
-            self.answers,
-        )
-        if sampler.is_greedy:
-            return launches
-        temperature, top_k = min(max(sampler.temperature, 1e-30), 1e30), min(sampler.top_k, size)
-        settings = tuple(map(float, (temperature, top_k, sampler.top_p, sampler.min_p)))
-        known = settings, self.state, self.ranks
-        for rule in [TOP_K] * (0 < top_k < size) + [TOP_P] * bool(sampler.top_p < 1):
-            for shift in (24, 16, 8, 0):
-                add(sampling.try_cuts, slices, logits, size, rule, shift, *known, self.kept)
-                add(sampling.choose_cut, 1, self.kept, slices, rule, shift, *known)
-        add(sampling.add_odds, slices, logits, size, *known, self.totals)
-        add(sampling.draw, 1, logits, size, self.totals, slices, *known, self.draws, self.answers)
+        def find_best(logits: DeviceArray, state: DeviceArray) -> None:
+            by_slice = self.bests, self.tokens, self.totals
+            add(sampling.survey, slices, logits, size, *by_slice)
+            add(sampling.argmax, 1, *by_slice, slices, state, self.ranks, self.answers)
+
+        def choose(logits: DeviceArray) -> None:
+            find_best(logits, self.state)
+            if sampler.is_greedy:
+                return
+            temperature, top_k = min(max(sampler.temperature, 1e-30), 1e30), min(sampler.top_k, size)
+            settings = tuple(map(float, (temperature, top_k, sampler.top_p, sampler.min_p)))
+            known = settings, self.state, self.ranks
+            for rule in [TOP_K] * (0 < top_k < size) + [TOP_P] * bool(sampler.top_p < 1):
+                for shift in (24, 16, 8, 0):
+                    add(sampling.histogram, slices, logits, size, rule, shift, *known, self.histograms)
+                    add(sampling.choose_cut, 1, self.histograms, slices, rule, shift, *known)
+            add(sampling.add_odds, slices, logits, size, *known, self.totals)
+            add(sampling.draw, 1, logits, size, self.totals, slices, *known, self.draws, self.answers)
+
+        if penalty == 1 and not is_masked:
+            choose(logits)
+        else:
+            find_best(logits, self.own_state)
+            sets = self.seen, self.allowed
+            add(sampling.adjust, slices, logits, size, float(penalty), int(is_masked), *sets, self.changed)
+            choose(self.changed)
+            add(sampling.own_probability, 1, logits, size, self.own_state, self.answers, threads=1)
         return launches
 
-    def pick(self, logits: DeviceArray, sampler: Sampler, draws: Sequence[float]) -> list[tuple[int, float]]:
+    def pick(
+        self,
+        logits: DeviceArray | np.ndarray,
+        sampler: Sampler,
+        draws: Sequence[float],
+        adjustments: Sequence[Adjustment],
+    ) -> list[tuple[int, float]]:
         rows = len(draws)
-        if (key := (logits.address, rows, sampler)) not in self.graphs:
+        if isinstance(logits, np.ndarray):
+            gpu().upload(self.changed.address, np.ascontiguousarray(logits[:rows], np.float32))
+            logits = self.changed
+        penalty, seen, allowed = adjustments[0] if adjustments else NO_ADJUSTMENT
+        plan = rows, sampler, penalty, allowed is not None
+        if (key := (logits.address, *plan)) not in self.graphs:
             if len(self.graphs) == GRAPHS_KEPT:
                 self.graphs.clear()
-            self.graphs[key] = gpu().graph(self.launches(logits.view(0, logits.shape), rows, sampler))
+            self.graphs[key] = gpu().graph(self.launches(logits.view(0, logits.shape), *plan))
         if not sampler.is_greedy:
-            self.draws.source[:rows] = draws  # the last pick's download waited until the old ones were read
-            gpu().send(self.draws.address, self.draws.source[:rows])
+            _send(self.draws, draws)
+        if seen is not None:
+            _send(self.seen, [adjustment.seen for adjustment in adjustments])
+        if allowed is not None:
+            _send(self.allowed, [adjustment.allowed for adjustment in adjustments])
         self.graphs[key]()
         answers = self.answers.view(0, (rows, 2)).to_numpy().tolist()
         if not all(math.isfinite(probability) for _, probability in answers):

@@ -74,7 +74,7 @@ def main(major, minor, folder):
     run(Step({"x": x, "chosen": np.zeros((2, 2), int)}, (Span(backend.new_storage(16), 2, 0, 2),)))
     for kind in DECODERS:
         backend.ops.embed(backend.place(random_matrix(kind, 1, 256)[0]), backend.from_numpy(np.arange(1)))
-    for launch in Picker(1, 32).launches(memory.DeviceArray((1, 32)), 1, Sampler(top_k=2)):
+    for launch in Picker(1, 32).launches(memory.DeviceArray((1, 32)), 1, Sampler(top_k=2), 1.5, True):
         device.launch(launch)
     logits = backend.from_numpy(normal(1, 32))
     with patch.object(np, "isfinite"):  # nothing runs here, so the results are NaN

@@ -9,6 +9,7 @@ import pytest
 
 import llamalab
 from llamalab.backends import create
+from llamalab.backends.adjustments import Adjustment, token_set
 from llamalab.backends.contract import Step
 from llamalab.backends.cuda.availability import is_simulated
 from llamalab.backends.layout import Layout, Span, Stored
@@ -249,6 +250,32 @@ def test_sampling_follows_the_hosts_rules(sampler):
     )
 
 
+@pytest.mark.parametrize(("sampler", "is_masked"), [(Sampler(0), False), (Sampler(1.5), True)], ids=str)
+def test_a_penalty_and_a_mask_are_applied_on_the_card(sampler, is_masked):
+    from llamalab.backends.cuda.memory import gpu
+
+    backend, size, draws = create("cuda"), 1101, [0.83, 0.2]
+    logits = np.random.default_rng(2).normal([[-9], [2]], 1, (2, size)).astype(np.float32)
+    best_first = np.argsort(-logits)
+    seen = [token_set(size, row[:300]) for row in best_first]
+    allowed = token_set(size, [*best_first[1, :3], *best_first[0, 100:], size - 1][::2])
+    adjustments = [Adjustment(2.0, tokens, allowed if is_masked else None) for tokens in seen]
+    on_card, before = backend.from_numpy(logits), gpu().downloaded
+    picks = backend.pick(on_card, sampler, draws, adjustments)
+    assert gpu().downloaded - before == 16
+    np.testing.assert_allclose(picks, create("numpy").pick(logits, sampler, draws, adjustments), 1e-5)
+    assert picks[0][0] not in best_first[0, :100]
+
+
+def test_logits_from_the_host_can_be_picked_from_and_a_mask_cannot_hide_broken_ones():
+    backend = create("cuda")
+    assert backend.pick(np.float32([[0, 3, 3, -np.inf]]), Sampler(0), [0.5])[0][0] == 1
+    for logits, allowed in (([0, np.nan], [0]), ([0, 1], [])):
+        with refused("NaN or infinity"):
+            mask = Adjustment(allowed=token_set(2, allowed))
+            backend.pick(backend.from_numpy(np.float32([logits])), Sampler(0), [0.5], [mask])
+
+
 @pytest.mark.parametrize("broken", [[0, np.nan], [0, np.inf], [-np.inf, -np.inf]])
 def test_broken_logits_are_refused(broken):
     backend = create("cuda")
@@ -282,6 +309,14 @@ def test_a_cut_is_chosen_over_more_than_one_batch_of_slices():
     by_digit = np.random.default_rng(4).integers(5, size=(slices, 256))
     kept = by_digit[:, ::-1].cumsum(axis=1)[:, ::-1].astype(np.float32)
     state, ranks = DeviceArray.of(np.zeros(3, np.float32)), DeviceArray.of(np.zeros(2, np.int64))
-    args = DeviceArray.of(kept), slices, sampling.TOP_K, 24, (1.0, 30_000.0, 1.0, 0.0), state, ranks
+    args = (
+        DeviceArray.of(by_digit.astype(np.float32)),
+        slices,
+        sampling.TOP_K,
+        24,
+        (1.0, 30_000.0, 1.0, 0.0),
+        state,
+        ranks,
+    )
     gpu().launch(Launch(sampling.choose_cut, (1,), (sampling.THREADS,), args))
     assert ranks.to_numpy()[sampling.GUESS] >> 24 == np.flatnonzero(kept.sum(axis=0) >= 30_000).max()

@@ -9,6 +9,7 @@ import pytest
 
 import llamalab
 from llamalab.backends import create, reference
+from llamalab.backends.adjustments import Adjustment, token_set
 from llamalab.backends.contract import Step
 from llamalab.backends.layout import Layout, Span
 from llamalab.backends.sampling import Sampler
@@ -23,6 +24,7 @@ from tests.support import (
     EVERY_MODEL,
     distance,
     expected,
+    never_stop,
     public,
     python,
     ragged_batch,
@@ -297,6 +299,69 @@ def test_sampling_a_large_vocabulary(sampler, spread):
         # The sums are float32, so a draw within rounding of a boundary may land on either side.
         assert odds[token] > 0 and ends[token] - odds[token] / odds.sum() - 2e-5 < draw < ends[token] + 2e-5
         assert probability == pytest.approx(plain[token], rel=1e-4)
+
+
+@pytest.mark.parametrize("sampler", [Sampler(0), Sampler(0.8, top_p=0.9)], ids=str)
+def test_penalties_and_masks_over_a_large_vocabulary(sampler):
+    backend, random, size = create("cuda"), np.random.default_rng(0), 50_257
+    logits, draws = random.normal(0, 3, (20, size)).astype(np.float32), random.random(20)
+    seen = [np.argsort(row)[-500:] for row in logits]
+    allowed = [random.integers(size, size=2 + 1000 * index) for index in range(20)]
+    adjustments = [
+        Adjustment(1.4, token_set(size, one), token_set(size, other))
+        for one, other in zip(seen, allowed, strict=True)
+    ]
+    picks = backend.pick(backend.from_numpy(logits), sampler, draws, adjustments)
+    for index, (token, probability) in enumerate(picks):
+        row = np.full(size, -np.inf, np.float32)
+        row[allowed[index]] = logits[index, allowed[index]]
+        row[seen[index]] /= np.float32(1.4)  # the best logits are all positive
+        assert token in [sampler.pick(row, draws[index] + nudge)[0] for nudge in (-2e-5, 0, 2e-5)]
+        assert probability == pytest.approx(reference.softmax(logits[index])[token], rel=1e-4)
+
+
+def test_only_a_processor_brings_the_logits_to_the_host_and_in_one_copy(monkeypatch):
+    from llamalab.backends.cuda.memory import gpu
+
+    model, sizes, download = tiny(backend="cuda"), [], gpu().download
+    monkeypatch.setattr(gpu(), "download", lambda array, at: (sizes.append(array.size), download(array, at)))
+    prompts, settings = [[5], [6, 7], [8], [9]], dict(top_p=0.9, repetition_penalty=1.3, seed=0)
+    for result in model.generate_many(prompts, json_schema={"enum": ["cat", "dog"]}, **settings):
+        assert result.text in ('"cat"', '"dog"')
+    assert max(sizes) == 4 * 2  # each row's token and its probability
+    model.generate_many(prompts, max_tokens=3, logits_processor=never_stop, **settings)
+    assert [size for size in sizes if size > 4 * 2] == [4 * 320] * 3
+
+
+@pytest.mark.parametrize("processor", [None, never_stop])
+def test_a_penalised_reply_is_the_hosts(processor):
+    settings = dict(temperature=0, max_tokens=12, repetition_penalty=1.5, logits_processor=processor)
+    ours, wanted = (list(tiny(backend=name).stream([5], **settings)) for name in ("cuda", "numpy"))
+    assert [token.id for token in ours] == [token.id for token in wanted]
+    np.testing.assert_allclose([t.probability for t in ours], [t.probability for t in wanted], rtol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["llama2", "qwen35"])
+def test_a_shared_prefix_is_copied_on_the_card(name):
+    from llamalab.backends.cuda.memory import gpu
+
+    model, shared = tiny(name, backend="cuda"), np.random.default_rng(0).integers(5, 300, 150).tolist()
+    prompts, before = [shared + [5 + index] * (1 + index) for index in range(6)], gpu().downloaded
+    results = model.generate_many(prompts, temperature=0, max_tokens=3)
+    assert gpu().downloaded - before <= 6 * 3 * 8
+    assert [result.cached_tokens for result in results] == [0] + [150] * 5
+    for prompt, result in zip(prompts, results, strict=True):
+        logits = tiny(name).logits(prompt + result.ids)[len(prompt) - 1 :]
+        for token, row in zip(result.ids, logits, strict=False):
+            assert row[token] > row.max() - 0.05  # the card rounds, so a near tie may go either way
+
+
+def test_a_recurrent_state_goes_back_to_a_snapshot_on_the_card():
+    model, (ids, logits) = tiny("qwen35", backend="cuda"), expected("qwen35")
+    cache = model.new_cache()
+    model.generate(ids[:30], max_tokens=20, cache=cache, logits_processor=never_stop)
+    assert model.generate(ids[:33], max_tokens=1, cache=cache).cached_tokens >= 30
+    assert distance(model.logits(ids[33:], cache=cache), logits[33:]) < ROUNDED
 
 
 def test_deleting_a_model_frees_its_memory(tmp_path, monkeypatch):

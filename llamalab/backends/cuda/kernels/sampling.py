@@ -1,8 +1,8 @@
 """Choose the token where the logits are, so that 8 bytes cross the bus and not half a megabyte.
 
-The rules are those of `Sampler`. It sorts to find where top-k and top-p cut. A GPU does better to guess: 256
-threads each try one cut, the best guess fixes 8 bits of it, and four rounds fix all 32. No sum depends on
-which thread comes first, so a seed always gives the same tokens.
+The rules are those of `Sampler`. It sorts to find where top-k and top-p cut. A GPU does better with a radix
+select: a histogram of the logits' first 8 bits fixes those bits of the cut, and four rounds fix all 32. No
+sum depends on which thread comes first, so a seed always gives the same tokens.
 
 The vocabulary is dealt out in slices, one for each block. `state` passes what is known from kernel to kernel.
 Each row of the logits has its own row of the grid, and of every array.
@@ -11,11 +11,12 @@ Each row of the logits has its own row of the grid, and of every array.
 from typing import Any
 
 from numba import cuda
-from numpy import float32, int64
+from numpy import float32, int32, int64
 
 from llamalab.backends.cuda.hardware import (
     ALIGNED,
     WARP,
+    Bytes,
     Floats,
     Integers,
     exp,
@@ -41,7 +42,10 @@ SLICE = THREADS * EACH
 # A turn of Numba's `range` costs some twenty instructions, unless the loop is short enough to be written out
 # in full. So the long loops here go a batch at a time.
 BATCH = 32
-BATCHES = SLICE // BATCH
+BATCHES = THREADS // BATCH
+# A histogram adds in fixed point, because a sum of integers is the same in any order. Each amount, from 0 to
+# 1, is split into two parts of 20 bits, so that a slice's sum of either fits in 32.
+FIXED_ONE = float32(2**20)
 
 TEMPERATURE, TOP_K, TOP_P, MIN_P = range(4)  # `settings`, from the host
 TOKEN, PROBABILITY = range(2)  # `answers`; a float32 holds any id below 16 million exactly
@@ -72,6 +76,33 @@ def final_odds(
 ) -> Any:
     chance = odds(logits[token], settings, state, ranks) if token < size else ZERO
     return chance if chance >= settings[MIN_P] else ZERO
+
+
+@device
+def is_in(tokens: Bytes, token: int) -> bool:
+    """Whether a set, as backends/adjustments.py stores it, has this token."""
+    return (int64(tokens[token >> 3]) >> (token & 7)) & 1 == 1
+
+
+@cuda.jit
+def adjust(
+    logits: Floats, size: int, penalty: Any, is_masked: int, seen: Bytes, allowed: Bytes, adjusted: Floats
+) -> None:
+    """Penalise the tokens that have been seen, and mask those that are not allowed."""
+    first = cuda.blockIdx.x * SLICE + cuda.threadIdx.x
+    set_bytes = (size + 7) >> 3
+    logits, adjusted = own(logits, size), own(adjusted, size)
+    seen, allowed = own(seen, set_bytes), own(allowed, set_bytes)
+    take_turn()
+    for i in range(EACH):
+        token = first + i * THREADS
+        if token < size:
+            logit = logits[token]
+            if penalty != ONE and is_in(seen, token):
+                logit = logit * penalty if logit < ZERO else logit / penalty
+            if is_masked != 0 and not is_in(allowed, token):
+                logit = MINUS_INFINITY
+            adjusted[token] = logit
 
 
 @cuda.jit
@@ -132,46 +163,66 @@ def argmax(
 
 
 @cuda.jit
-def try_cuts(
+def histogram(
     logits: Floats, size: int, rule: int, shift: int, settings: Floats, state: Floats, ranks: Integers,
-    kept: Floats,
+    histograms: Floats,
 ) -> None:  # fmt: skip
-    """Thread `t` finds how much of this slice would be kept, if the guess's next 8 bits were `t`."""
+    """Bin this slice's tokens by the 8 bits that follow the guess.
+
+    Top-k counts them, and top-p adds up their odds. Tokens that rank below the first bin are left out, and
+    those above the last bin are added to it.
+    """
     thread, block = cuda.threadIdx.x, cuda.blockIdx.x
-    digits = cuda.shared.array((BATCHES, BATCH), float32, ALIGNED)
-    amounts = cuda.shared.array((BATCHES, BATCH), float32, ALIGNED)
-    logits, kept = own(logits, size), own(kept, cuda.gridDim.x * THREADS)
+    by_warp = cuda.shared.array(WARPS, float32)
+    high = cuda.shared.array(THREADS, int32)
+    low = cuda.shared.array(THREADS, int32)
+    logits, histograms = own(logits, size), own(histograms, cuda.gridDim.x * THREADS)
     state, ranks = own(state, 3), own(ranks, 2)
+    high[thread], low[thread] = 0, 0
     take_turn()
-    for i in range(EACH):
-        token = block * SLICE + thread * EACH + i
-        logit, place = logits[min(token, size - 1)], (thread * EACH // BATCH, thread * EACH % BATCH + i)
-        amount = ONE if rule == TOP_K else odds(logit, settings, state, ranks)
-        digits[place] = float32((rank(logit) - ranks[GUESS]) >> shift)
-        amounts[place] = amount if token < size else ZERO
     cuda.syncthreads()
-    total, digit = ZERO, float32(thread)
-    for batch in range(BATCHES):
-        for i in range(BATCH):
-            amount = amounts[batch, i]
-            total += amount if digits[batch, i] >= digit else ZERO
-    kept[block * THREADS + thread] = total
+    above = ZERO
+    for i in range(EACH):
+        token = block * SLICE + i * THREADS + thread
+        if token < size:
+            logit = logits[token]
+            amount = ONE if rule == TOP_K else odds(logit, settings, state, ranks)
+            digit = (rank(logit) - ranks[GUESS]) >> shift
+            if digit >= THREADS:
+                above += amount
+            elif digit >= 0 and amount > ZERO:
+                scaled = min(amount, ONE) * FIXED_ONE
+                whole = int32(scaled)
+                cuda.atomic.add(high, digit, whole)
+                cuda.atomic.add(low, digit, int32((scaled - float32(whole)) * FIXED_ONE))
+    cuda.syncthreads()
+    above = block_sum(above, thread, by_warp)
+    in_bin = (float32(high[thread]) + float32(low[thread]) / FIXED_ONE) / FIXED_ONE
+    histograms[block * THREADS + thread] = in_bin + above if thread == THREADS - 1 else in_bin
 
 
 @cuda.jit
 def choose_cut(
-    kept: Floats, slices: int, rule: int, shift: int, settings: Floats, state: Floats, ranks: Integers
+    histograms: Floats, slices: int, rule: int, shift: int, settings: Floats, state: Floats, ranks: Integers
 ) -> None:
-    """One block: take the highest of the 256 cuts that still keeps enough."""
+    """One block: thread `t` finds how much a cut at bin `t` keeps. The highest that keeps enough is taken."""
     thread = cuda.threadIdx.x
     by_warp = cuda.shared.array(WARPS, float32)
-    kept, state, ranks = own(kept, slices * THREADS), own(state, 3), own(ranks, 2)
+    bins = cuda.shared.array(THREADS, float32, ALIGNED)
+    histograms, state, ranks = own(histograms, slices * THREADS), own(state, 3), own(ranks, 2)
     take_turn()
-    total = ZERO
+    in_bin = ZERO
     for batch in range((slices + BATCH - 1) // BATCH):
         for i in range(BATCH):
-            amount = kept[min(batch * BATCH + i, slices - 1) * THREADS + thread]
-            total += amount if batch * BATCH + i < slices else ZERO
+            amount = histograms[min(batch * BATCH + i, slices - 1) * THREADS + thread]
+            in_bin += amount if batch * BATCH + i < slices else ZERO
+    bins[thread] = in_bin
+    cuda.syncthreads()
+    total = ZERO
+    for batch in range(BATCHES):
+        for i in range(BATCH):
+            amount = bins[batch * BATCH + i]
+            total += amount if batch * BATCH + i >= thread else ZERO
     if thread == 0 and shift == 24:  # the very first cut keeps everything
         state[GOAL] = settings[TOP_K] if rule == TOP_K else settings[TOP_P] * total
     cuda.syncthreads()
@@ -241,3 +292,12 @@ def draw(
         owner, distance = land(by_thread, 0, THREADS, distance)
         token = block * SLICE + land(by_token, owner * EACH, (owner + 1) * EACH, distance)[0]
         answer[TOKEN], answer[PROBABILITY] = float32(token), exp(logits[token] - state[BEST]) / state[TOTAL]
+
+
+@cuda.jit
+def own_probability(logits: Floats, size: int, state: Floats, answers: Floats) -> None:
+    """One thread: the model's own probability for a token that was chosen from adjusted logits."""
+    logits, state, answer = own(logits, size), own(state, 3), own(answers, 2)
+    take_turn()
+    if answer[PROBABILITY] < -LOWEST:  # NaN or infinity means that there is no token, and must reach the host
+        answer[PROBABILITY] = exp(logits[int64(answer[TOKEN])] - state[BEST]) / state[TOTAL]
