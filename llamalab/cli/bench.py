@@ -1,10 +1,12 @@
 """Measure prefill and decode speed, beside llama.cpp if llama-cpp-python is installed."""
 
 import argparse
+import inspect
 
+from llamalab._errors import LlamalabError
 from llamalab.backends import NAMES
 from llamalab.cli.options import add_model, add_settings
-from llamalab.measure.benchmark import benchmark
+from llamalab.measure.benchmark import benchmark, benchmark_features
 from llamalab.measure.engines import LLAMA_CPP
 from llamalab.sizing.presets import SHAPES
 from llamalab.sizing.recipes import FORMATS
@@ -33,10 +35,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", type=lambda names: names.split(","), metavar="A,B", help=text)
     parser.add_argument("--weights", choices=("native", "f32"), default="native")
     add_settings(parser, benchmark, SETTINGS)
+    parser.add_argument(
+        "--features",
+        action="store_true",
+        help="time edits, processors, schemas, scoring, tracing and shared prompts against plain generation",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
 def execute(arguments: argparse.Namespace) -> None:
+    if arguments.features:
+        return _time_features(arguments)
     options = {name: getattr(arguments, name) for name in ("backends", "formats", "weights", *SETTINGS)}
     report = benchmark(arguments.model, **options)
     print(report.to_json() if arguments.json else report)
+
+
+def _time_features(arguments: argparse.Namespace) -> None:
+    defaults = inspect.signature(benchmark).parameters
+    for name in SETTINGS.keys() - {"repeats", "cache_type"}:
+        if getattr(arguments, name) != defaults[name].default:
+            raise LlamalabError(
+                f"--features times work of fixed sizes, and has no --{name.replace('_', '-')}."
+            )
+    options = {"weights": arguments.weights, "cache_type": arguments.cache_type or "f32"}
+    chosen = arguments.model, arguments.backends, arguments.formats, arguments.repeats
+    for speeds in benchmark_features(*chosen, **options):
+        print(speeds.to_json() if arguments.json else speeds)

@@ -3,6 +3,7 @@
 from llamalab.measure.benchmark import bandwidth, benchmark
 from llamalab.measure.cards import gpu_figures
 from llamalab.measure.divergence import compare_traces
+from llamalab.measure.features import feature_speeds
 from llamalab.measure.layouts import compare_layouts
 from llamalab.measure.limits import roofline
 from llamalab.measure.operations import time_by_operation
@@ -20,6 +21,7 @@ __all__ = [
     "compare_layouts",
     "compare_models",
     "compare_traces",
+    "feature_speeds",
     "gpu_figures",
     "memory_table",
     "perplexity",

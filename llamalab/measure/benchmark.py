@@ -19,6 +19,7 @@ from llamalab.backends.threads import cpu_threads
 from llamalab.files.reader import commonest_type, open_gguf
 from llamalab.measure import worker
 from llamalab.measure.engines import LLAMA_CPP, Work
+from llamalab.measure.features import CONTEXT, FeatureSpeeds, feature_speeds
 from llamalab.measure.machine import processor_name
 from llamalab.measure.random_models import random_model
 from llamalab.measure.report import Report, Row, Speed
@@ -26,6 +27,7 @@ from llamalab.model.config import CACHE_TYPES
 from llamalab.sizing.presets import SHAPES
 from llamalab.sizing.recipes import FORMATS, RECIPES
 from llamalab.sources.conversion import convert
+from llamalab.sources.loading import load
 from llamalab.sources.locating import gguf_path
 from llamalab.sources.storage import say
 
@@ -63,13 +65,8 @@ def benchmark(
     cache_type: "f32" or "f16", for every engine. By default each has its own: ours F32, llama.cpp F16.
     """
     engines = _engines(backends)
-    kinds = [one_of("A format", str(kind).lower(), tuple(FORMATS)) for kind in _listed(formats or ())]
     is_shape = isinstance(source, str) and source in SHAPES
-    if set(kinds) & set(RECIPES) and not is_shape and not shutil.which("llama-quantize"):
-        raise LlamalabError(
-            f"{', '.join(RECIPES)} are made by llama.cpp's llama-quantize, which is not on PATH. "
-            "Without it, name a shape, such as llama-3.2-1b, to time random weights in those formats."
-        )
+    kinds = _formats(formats, is_shape)
     Sampler(temperature, top_p=top_p)
     threads = cpu_threads() if threads is None else threads
     counts = {"prefill": prefill, "decode": decode, "depth": depth, "repeats": repeats, "threads": threads}
@@ -82,11 +79,34 @@ def benchmark(
     settings |= {"temperature": float(temperature), "top_p": float(top_p)}
 
     rows = []
-    for kind in kinds or ["f16" if is_shape else ""]:
+    for kind in kinds:
         with _model_file(source, kind, is_shape) as path:
             rows += _take_turns(path, kind, engines, settings)
     name = f"{source} (random weights)" if is_shape else gguf_path(source).name
     return Report(name, processor_name(), llamalab.__version__, settings, rows)
+
+
+def benchmark_features(
+    source: str | None, backends: list[str] | None, formats: list[str] | None, repeats: int, **options: Any
+) -> Iterator[FeatureSpeeds]:
+    """`feature_speeds` for each format and backend, in this process. The options are those of `load`."""
+    is_shape = source in SHAPES
+    names = [one_of("With --features, a backend", name, NAMES) for name in _listed(backends or ["auto"])]
+    for kind in _formats(formats, is_shape):
+        with _model_file(source, kind, is_shape) as path:
+            for name in names:
+                yield feature_speeds(load(path, backend=name, context=CONTEXT, **options), repeats=repeats)
+
+
+def _formats(formats: Iterable[str] | None, is_shape: bool) -> list[str]:
+    """An empty name stands for the file as it is."""
+    kinds = [one_of("A format", str(kind).lower(), tuple(FORMATS)) for kind in _listed(formats or ())]
+    if set(kinds) & set(RECIPES) and not is_shape and not shutil.which("llama-quantize"):
+        raise LlamalabError(
+            f"{', '.join(RECIPES)} are made by llama.cpp's llama-quantize, which is not on PATH. "
+            "Without it, name a shape, such as llama-3.2-1b, to time random weights in those formats."
+        )
+    return kinds or ["f16" if is_shape else ""]
 
 
 def _listed(names: Iterable[str]) -> list[str]:

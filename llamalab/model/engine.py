@@ -77,7 +77,7 @@ class Engine:
 
     def with_edits(self, edits: Edits) -> "Engine":
         combined = dict(self.edits)
-        for name, edit in named_edits(edits, self.named_values()):
+        for name, edit in named_edits(edits, self.named_values):
             combined[name] = (*combined.get(name, ()), edit)
         return replace(self, edits=combined, original=self.original or self) if edits else self
 
@@ -85,8 +85,7 @@ class Engine:
         added = {op: replacement(self.backend, self.config, op, each) for op, each in functions.items()}
         twin = replace(self, replacements={**self.replacements, **added}, original=self.original or self)
         if "attention" in twin.replacements:
-            names = twin.named_values()
-            unreached = [name for name in twin.edits if name not in names]
+            unreached = [name for name in twin.edits if name not in twin.named_values]
             unreached += [op for op in twin.replacements if op in ATTENTION_STEPS]
             if unreached:
                 raise LlamalabError(
@@ -185,7 +184,7 @@ class Engine:
         if last_only and len(inputs["ids"]) > len(pieces):
             inputs[LAST_ROWS] = np.cumsum([len(some) for some in ids], dtype=np.int64) - 1
         step = Step(inputs, tuple(cache._reserve(len(some)) for cache, some in zip(caches, ids, strict=True)))
-        if kept is not None or step.tokens > self.backend.chunk:
+        if kept or step.tokens > self.backend.chunk:
             self._require_memory(step, kept or ())
         with unchanged(self.files):
             logits = self._compute(step, self.hooks(step, positions, kept))
@@ -208,18 +207,25 @@ class Engine:
         see = Tracer(self.backend, self.config, step, positions, self.edits, kept or {})
         return Hooks(breakpoints, self.replacements, see)
 
-    def named_values(self, step: Step | None = None) -> dict[str, Placeholder]:
-        """The name and the shape of each value in a trace. By default they are those of a first token."""
+    def recorded(self, step: Step | None = None) -> Recorder:
+        """The calls of a step, and the values that a trace of it could have. By default it has one token."""
         if step is None:
             zero = np.zeros(1, np.int64)
             step = Step(self.inputs(zero, zero), (Span(None, 0, 0, 1),))
         recorder = Recorder(self.breakpoints)
         recorder.run(self.forward, self.layout, step)
-        return recorder.named
+        return recorder
+
+    @cached_property
+    def named_values(self) -> dict[str, Placeholder]:
+        """Every value that a trace could have, as it is for a first token."""
+        if self.original and "attention" not in self.replacements:
+            return self.original.named_values
+        return self.recorded().named
 
     def _require_memory(self, step: Step, kept: Collection[str]) -> None:
         """For a pass that takes all its tokens at once, because it is traced or edited."""
-        values = self.named_values(step)
+        values = self.recorded(step).named
         is_attention_fused = (
             self.runner is not None
             and not any(values[name].ragged for name in (*kept, *self.edits))
@@ -257,7 +263,7 @@ def _with_earlier_results(engine: Engine, prompt: ShownTogether, cache: Cache) -
     What an edit made of those tokens may depend on the rest of the prompt. So the whole prompt runs on a copy
     of the cache, and the new engine's edits hand back the beginnings of those results.
     """
-    values = engine.named_values()
+    values = engine.named_values
     names = [name for name in engine.edits if name not in LAST_VALUES]  # those two leave nothing in a cache
     # An edit of the recurrent state came after the prompt's last token, which is gone.
     results: dict[str, Any] = {name: None for name in names if not isinstance(values[name].source, Store)}

@@ -6,6 +6,7 @@ import pytest
 
 import llamalab
 from llamalab import measure
+from llamalab.backends import create
 from llamalab.cli import main
 from tests.support import DATA, DEFAULT, EVERY_MODEL, altered, expected, python, refused, tiny, tiny_path
 
@@ -78,8 +79,23 @@ def test_a_comparison_follows_the_formulas(backend, context):
     assert (itself.kl, itself.same_top) == (0, 1) and "100.0% ± 0.0%" in repr(itself)
 
 
-def test_a_masked_token_costs_infinity_and_nan_is_refused():
-    model = tiny()
+@pytest.mark.parametrize("backend", ["numpy", "numba"])
+def test_a_real_vocabulary_is_scored_by_the_formula(backend):
+    logits = np.random.default_rng(0).normal(0, 3, (5, 49_157)).astype(np.float32)
+    logits[0, [3000, 3001, 40_000]], logits[1, -1], logits[2, :2000] = 20, 30, -np.inf
+    targets = np.array([0, 49_156, 7, 1024, 5])
+    scores = create(backend).score(logits, targets)
+    np.testing.assert_allclose(scores.log_probs, log_softmax(logits)[range(5), targets], atol=1e-6, rtol=0)
+    assert scores.best.tolist() == logits.argmax(axis=1).tolist()
+    for broken in (np.nan, np.inf):
+        logits[3, 2500] = broken
+        with refused("NaN or infinity"):
+            create(backend).score(logits, targets)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "numba"])
+def test_a_masked_token_costs_infinity_and_nan_is_refused(backend):
+    model = tiny(backend=backend)
     masked = model.with_edits({"logits": lambda x: np.where(np.arange(x.shape[1]) == 7, -np.inf, x)})
     assert (
         measure.perplexity(masked, [1, 7, 3, 4])

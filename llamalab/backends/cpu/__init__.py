@@ -9,6 +9,7 @@ Read it in this order:
     attention.py   fused attention for one token; panel_attention.py has it for many
     experts.py     a router's choices
     deltanet.py    a recurrent state
+    scores.py      from logits to the log-probabilities of a text
     lowering.py    which kernels, with which arguments, carry out each recorded call; with jobs.py
     replay.py      those jobs as a table; pool.py has the threads that walk through it
     backend.py     record once, replay for every token

@@ -7,10 +7,13 @@ from functools import partial
 
 import numpy as np
 
+from llamalab._errors import LlamalabError
 from llamalab._memory import free_and_total
 from llamalab.backends.contract import NO_HOOKS, Backend, Breakpoints, Forward, Hooks, Runner, Step
+from llamalab.backends.cpu import scores
 from llamalab.backends.cpu.caches import PLACE, fill_places
 from llamalab.backends.cpu.hardware import TARGET
+from llamalab.backends.cpu.jobs import JobList
 from llamalab.backends.cpu.lowering import Lowering
 from llamalab.backends.cpu.replay import Table, aligned, scratch_for
 from llamalab.backends.layout import Layout, Stored
@@ -26,6 +29,7 @@ from llamalab.backends.recording import (
     record,
     segments,
 )
+from llamalab.backends.scores import NOT_FINITE, Scores
 from llamalab.backends.stepping import Callbacks
 from llamalab.backends.threads import cpu_threads
 from llamalab.files.blocks import Array
@@ -131,6 +135,17 @@ class NumbaBackend(Backend):
 
     def runner(self, forward: Forward, layout: Layout) -> Runner:
         return Replayer(self, forward, layout)
+
+    def score(self, logits: Array, targets: np.ndarray) -> Scores:
+        found = Scores(np.empty(len(targets)), np.empty(len(targets), np.int64))
+        logits, targets = np.ascontiguousarray(logits), np.ascontiguousarray(targets, np.int64)
+        work, tasks = JobList(self.threads, {}), min(len(targets), 4 * self.threads)
+        args = *found, logits, targets, *logits.shape
+        work.job(scores.score, *args, tasks=tasks, cost=16 * logits.size, scratch=scores.RUN)
+        Table(work.jobs, scratch_for(work.jobs, self.threads)).run()
+        if np.isnan(found.log_probs).any():
+            raise LlamalabError(NOT_FINITE)
+        return found
 
     def bandwidth(self) -> tuple[str, float]:
         """The best of a few passes through far more float32 than any cache holds."""
