@@ -1,4 +1,4 @@
-"""Every lesson runs, as it is and as it was released, and the saved copy is fit to be read."""
+"""Every lesson runs, as it is and as the last release had it, and the saved copy is fit to be read."""
 
 import ast
 import json
@@ -15,22 +15,31 @@ from llamalab import exercises, measure, plots, rope, widgets
 from llamalab.sources.hub import parse_address
 from llamalab.sources.locating import DEFAULT_MODEL, EXTRA_MODELS, converted_path, gguf_path
 from tests.support import ROOT, python, tiny, tiny_path
-from tools.record_release import RELEASED, names_to_type, sources
+from tools.record_release import LAST_RELEASE, names_to_type, sources
 from tools.run_lessons import NOTEBOOKS, WIDGET_VIEW, outputs, run, tidy
 
 each_lesson = pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
 LOCAL_PATH = r"(?<![\w.:/])/(home|Users|tmp|work|root|var|opt|usr|mnt)/|[A-Z]:\\+Users|site-packages"
 
-RELEASED_LESSONS = {
-    f"{path.stem}/{name}": lesson
-    for path in sorted(RELEASED.glob("*.json"))
-    for name, lesson in json.loads(path.read_text(encoding="utf-8")).items()
-}
+RELEASED = json.loads(LAST_RELEASE.read_text(encoding="utf-8"))
 
 
 def program(cells):
     """What the cells do, whatever their comments and layout."""
     return [ast.dump(ast.parse(TransformerManager().transform_cell(cell))) for cell in cells]
+
+
+def distinct_programs(today, released):
+    """The code cells of each lesson of today, and of each released one that does something else."""
+    present = [program(cells) for cells in today.values()]
+    changed = {f"released-{name}": cells for name, cells in released.items() if program(cells) not in present}
+    return today | changed
+
+
+PROGRAMS = distinct_programs(
+    {path.stem: sources(path, "code") for path in sorted(NOTEBOOKS.glob("*.ipynb"))},
+    {name: lesson["code"] for name, lesson in RELEASED.items()},
+)
 
 
 def extra_models(cells):
@@ -52,10 +61,17 @@ def runs_cleanly(cells, monkeypatch, *, with_extras=True):
     assert skipped == (0 if with_extras else sum(cell.startswith("# needs ") for cell in cells))
 
 
-@each_lesson
+@pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.slow
-def test_runs_from_top_to_bottom_with_no_download(path, default_model, monkeypatch):
-    runs_cleanly(sources(path, "code"), monkeypatch)
+def test_runs_from_top_to_bottom_with_no_download(name, default_model, monkeypatch):
+    runs_cleanly(PROGRAMS[name], monkeypatch)
+
+
+def test_a_released_lesson_is_run_unless_todays_does_the_same():
+    today = {"same": ["x = 1  # reworded"], "changed": ["y = 2"]}
+    released = {"same": ["x=1"], "changed": ["y = 3"], "removed": ["z = 4"]}
+    extra = {"released-changed": ["y = 3"], "released-removed": ["z = 4"]}
+    assert distinct_programs(today, released) == today | extra
 
 
 @pytest.mark.parametrize(
@@ -87,17 +103,8 @@ def test_only_the_cells_that_need_a_missing_model_are_skipped(home, monkeypatch)
     assert (other, later) == ("7", "2")
 
 
-@pytest.mark.parametrize("name", RELEASED_LESSONS)
-@pytest.mark.slow
-def test_a_released_lesson_still_runs_from_top_to_bottom(name, default_model, monkeypatch):
-    """If today's lesson has the same code, the test above has run it."""
-    cells, today = RELEASED_LESSONS[name]["code"], NOTEBOOKS / f"{name.partition('/')[2]}.ipynb"
-    if not today.exists() or program(cells) != program(sources(today, "code")):
-        runs_cleanly(cells, monkeypatch)
-
-
 def test_what_any_lesson_tells_learners_to_type_is_there_after_importing_the_package():
-    names = {name for lesson in RELEASED_LESSONS.values() for name in lesson["names"]}
+    names = {name for lesson in RELEASED.values() for name in lesson["names"]}
     assert "llamalab.model.forward.forward" in names
     names.update(*map(names_to_type, NOTEBOOKS.glob("*.ipynb")))
     result = python("-c", "\n".join(["import llamalab", *sorted(names)]))

@@ -1,4 +1,7 @@
-"""Record a release's lessons: their code, which must go on running, and their hashes, for `llamalab lab`.
+"""Record a release's lessons.
+
+Their code must go on running until the next release, and replaces the code of the one before. Their hashes
+are kept for good, so that `llamalab lab` knows an unchanged copy from any release.
 
 python -m tools.record_release 0.2.0 notebooks
 """
@@ -12,7 +15,7 @@ import nbformat
 
 from llamalab.cli import lab
 
-RELEASED = Path(__file__).parents[1] / "tests" / "data" / "released"
+LAST_RELEASE = Path(__file__).parents[1] / "tests" / "data" / "last-release.json"
 
 
 def sources(path, kind):
@@ -33,12 +36,13 @@ def main(version, folder):
     paths = sorted(Path(folder).glob("*.ipynb"))
     if not paths:
         sys.exit(f"There are no lessons in {folder}.")
-    if (record := RELEASED / f"{version}.json").exists():
+    releases = json.loads(lab.RELEASES.read_bytes())
+    if version in releases:
         sys.exit(f"{version} is recorded already. A new release needs a new __version__.")
     lessons = {path.stem: {"names": names_to_type(path), "code": sources(path, "code")} for path in paths}
     hashes = {path.name: lab.sha256(path) for path in paths}
-    write(lab.RELEASES, json.loads(lab.RELEASES.read_bytes()) | {version: hashes})
-    write(record, lessons)
+    write(lab.RELEASES, releases | {version: hashes})
+    write(LAST_RELEASE, lessons)
 
 
 if __name__ == "__main__":

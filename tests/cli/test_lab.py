@@ -1,5 +1,6 @@
 """`llamalab lab` keeps a learner's folder up to date, and never touches their work."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -21,7 +22,7 @@ def contents(folder):
 def install(tmp_path, monkeypatch):
     """install(a="one") makes the installed lessons a.ipynb alone, with that text. Returns their folder."""
     monkeypatch.setattr(lab, "RELEASES", tmp_path / "releases.json")
-    monkeypatch.setattr(record_release, "RELEASED", tmp_path)
+    monkeypatch.setattr(record_release, "LAST_RELEASE", tmp_path / "last-release.json")
     lab.RELEASES.write_text("{}")
     shipped = tmp_path / "shipped"
     monkeypatch.setattr(lab, "shipped_lessons", lambda: sorted(shipped.iterdir()))
@@ -122,9 +123,27 @@ def test_a_full_disk_leaves_the_old_copy_and_lets_the_learner_in(install, mine, 
     assert run()[0].endswith("as they are: a.ipynb.") and contents(mine) == old
 
 
-def test_this_version_and_every_earlier_one_is_recorded():
+def test_an_unchanged_copy_from_any_release_is_refreshed(install, mine, run):
+    mine.mkdir()
+    for version, name in (("1.0", "a.ipynb"), ("2.0", "b.ipynb"), ("3.0", "c.ipynb")):
+        record_release.main(version, old := install(a=version, b=version, c=version))
+        shutil.copy(old / name, mine)
+    new = install(a="4", b="4", c="4")
+    run()
+    assert contents(mine) == contents(new)
+
+
+def test_this_version_is_recorded():
     releases = json.loads(lab.RELEASES.read_bytes())
-    assert llamalab.__version__ in releases, "run python -m tools.record_release VERSION notebooks"
-    assert {
-        version: [name.removesuffix(".ipynb") for name in hashes] for version, hashes in releases.items()
-    } == {path.stem: list(json.loads(path.read_bytes())) for path in record_release.RELEASED.glob("*.json")}
+    assert list(releases)[-1] == llamalab.__version__, "run python -m tools.record_release VERSION notebooks"
+    lessons = json.loads(record_release.LAST_RELEASE.read_bytes())
+    assert [f"{name}.ipynb" for name in lessons] == list(releases[llamalab.__version__])
+
+
+@pytest.mark.parametrize(
+    ("version", "digest"), [("0.1.0", "bf03f119e67167fe"), ("0.2.0", "037b5ebfb26cafe0")]
+)
+def test_the_hashes_of_a_releases_lessons_never_change(version, digest):
+    """Learners still have those copies. Each digest is that of the hashes of the release's own notebooks."""
+    hashes = json.loads(lab.RELEASES.read_bytes())[version]
+    assert hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest().startswith(digest)
