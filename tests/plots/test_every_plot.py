@@ -6,6 +6,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from matplotlib import rc_context
+from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from llamalab import LlamalabError, measure, plots, widgets
@@ -28,8 +29,9 @@ def right_arguments(name, model):
     trace = model.trace(IDS, keep="blk.0.[qk]")
     by_parameter = dict(
         model=model, tokenizer=model.tokenizer, config=model.config, source=model, reads=model, prompt="Hi",
-        ids=IDS, weights=np.eye(3), probabilities=[0.5, 0.5], healthy=trace, suspect=trace, tokens=[],
+        ids=IDS, weights=np.eye(3), probabilities=[0.5, 0.5], healthy=trace, suspect=trace,
         table=measure.memory_table(model), name="kv-cache",
+        tokens=list(model.stream(IDS, max_tokens=3, temperature=0)),
         requests=[(3, 2)], pass_seconds={1: 0.1, 8: 0.2}, prompts=["Hi"],
         logits_processor=lambda ids, logits: logits, vector=np.ones(model.config.dim), at="blk.0.out",
     )  # fmt: skip
@@ -38,6 +40,26 @@ def right_arguments(name, model):
     taken = inspect.signature(getattr(plots, name, None) or getattr(widgets, name)).parameters
     by_parameter["source"] = measured.get(name, model)
     return {key: value for key, value in by_parameter.items() if key in taken}
+
+
+def right_sources(name, model):
+    """For a function that takes any number of them."""
+    return (model, "gemma-4-e2b") if name == "rope_models" else ()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_works_with_the_right_arguments(name, model):
+    """Without this, a function that refused everything would pass the test below."""
+    function = getattr(plots, name, None) or getattr(widgets, name)
+    made = function(*right_sources(name, model), **right_arguments(name, model))
+    if name == "live":
+        assert "".join(token.text for token in made) == model.generate(IDS, max_tokens=3, temperature=0).text
+    elif name in widgets.__all__:
+        made.wait()  # which raises the error that the widget shows, if there is one
+        made.close()
+    else:
+        figure = made[0] if name == "subplots" else made
+        assert isinstance(figure, Figure) and figure.axes
 
 
 @pytest.mark.slow
@@ -91,10 +113,9 @@ def drawn_sizes(figure, monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in plots.__all__ if name != "COLORS"])
 def test_all_text_follows_font_size(name, model, monkeypatch):
-    others = (model, "gemma-4-e2b") if name == "rope_models" else ()
     sizes = []
     for points in (10, 20):
         with rc_context({"font.size": points}):
-            made = getattr(plots, name)(*others, **right_arguments(name, model))
+            made = getattr(plots, name)(*right_sources(name, model), **right_arguments(name, model))
             sizes.append(drawn_sizes(made[0] if name == "subplots" else made, monkeypatch))
     assert sizes[1] == pytest.approx(2 * sizes[0], rel=0.02)

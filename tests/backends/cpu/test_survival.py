@@ -41,17 +41,19 @@ with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
     survives(START + script, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
 
 
-def test_the_vector_widths_of_avx512():
-    """LLVM spreads a wide vector over narrow registers, so this runs on any processor."""
+def test_the_vector_widths_that_this_processor_does_not_use():
+    """Those of AVX-512, or else of AVX2. LLVM spreads a wide vector over narrow registers."""
     script = """
 from llamalab.backends.cpu import hardware
-hardware.DOT_ROWS, hardware.PANEL, hardware.LANES, hardware.TARGET = 4, 64, 16, (*hardware.TARGET, "wide")
+hardware.DOT_ROWS, hardware.PANEL, hardware.LANES = (2, 16, 8) if hardware.LANES == 16 else (4, 64, 16)
+hardware.TARGET = (*hardware.TARGET, "other widths")
 """
     checks = """
 check()
 from tests.backends.cpu import test_kernels
 for kind in ("Q4_0", "Q5_0", "Q4_K", "Q6_K"):
     test_kernels.test_each_format_against_gguf(kind)
+    test_kernels.test_a_replay_multiplies_in_integers_by_activations_of_16_bits(kind)
 """
     survives(script + START + checks)
 
