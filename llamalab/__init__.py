@@ -7,9 +7,8 @@ from llamalab import rope
 from llamalab._errors import LlamalabError, LlamalabWarning
 from llamalab.files.reader import open_gguf
 from llamalab.sources.conversion import convert
-from llamalab.sources.loading import load
+from llamalab.sources.loading import load, load_tokenizer
 from llamalab.sources.rope_reader import read_rope
-from llamalab.text.tokenizer import load_tokenizer
 
 __version__ = "0.2.0"
 __all__ = [

@@ -13,10 +13,9 @@ from llamalab.measure.quality import DEFAULT_WINDOW, Score, score, window_length
 from llamalab.model.families import read_config
 from llamalab.model.model import Model
 from llamalab.sources.hf_json import read_text
-from llamalab.sources.loading import load
+from llamalab.sources.loading import load, load_tokenizer
 from llamalab.sources.opening import as_file
 from llamalab.text.prompts import text_ids
-from llamalab.text.tokenizer import load_tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

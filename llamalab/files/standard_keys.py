@@ -26,9 +26,16 @@ MORE_KEYS = {
         {arch}.attention.sliding_window_pattern {arch}.full_attention_interval {arch}.nextn_predict_layers
         {arch}.rope.dimension_count_swa {arch}.ssm.group_count
     """,
-    GGUFValueType.BOOL: "{arch}.rope.scaling.yarn_truncate",
+    GGUFValueType.BOOL: """
+        {arch}.rope.scaling.yarn_truncate tokenizer.ggml.normalizer.nfc tokenizer.llamalab.add_bos_to_chats
+        tokenizer.llamalab.ignore_merges tokenizer.llamalab.rstrip_special_tokens
+        tokenizer.llamalab.split_at_spaces
+    """,
+    GGUFValueType.STRING: "tokenizer.ggml.metaspace.prepend_scheme",
     GGUFValueType.ARRAY: """
         {arch}.attention.recurrent_layers {arch}.attention.rope_pattern tokenizer.ggml.eos_token_ids
+        tokenizer.llamalab.merges tokenizer.llamalab.lstrip_token_ids tokenizer.llamalab.rstrip_token_ids
+        tokenizer.llamalab.normalized_token_ids tokenizer.llamalab.single_word_token_ids
     """,
 }
 # What people know from config.json, and GGUF's name for it.

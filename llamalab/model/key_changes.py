@@ -18,12 +18,11 @@ from llamalab.files.standard_keys import ARCHITECTURES as GGUF_ARCHITECTURES
 from llamalab.files.standard_keys import is_standard, nearest_key
 from llamalab.files.tensor import Tensor
 from llamalab.files.writer import Contents, stored_as
-from llamalab.model.families import ARCHITECTURES, config_from
+from llamalab.model.families import ARCHITECTURES, config_from, read_tokenizer
 from llamalab.model.reading import find_weights
 from llamalab.rope.from_gguf import FACTOR_TENSORS
 from llamalab.rope.spellings import implied_keys
 from llamalab.text.chat_templates import KEY as TEMPLATE_KEY
-from llamalab.text.tokenizer import Tokenizer
 
 LARGEST_TEMPLATE_FILE = 2**20  # bytes
 
@@ -44,7 +43,7 @@ def safe_changes(contents: Contents, changes: Mapping[str, Any], file: str) -> d
     after = _as_metadata(with_changes(contents.metadata, changes), file)
     checks: list[Callable[[Metadata], object]] = [lambda metadata: _check_model(metadata, tensors)]
     if any(key.startswith("tokenizer.") for key in changes):
-        checks.append(Tokenizer)
+        checks.append(read_tokenizer)
         _check_token_ids(changes, after)
     for check in checks:
         if (problem := _problem(check, after)) and not _problem(check, before):

@@ -31,6 +31,7 @@ from llamalab.model.checks import (
     unpadded_vocabulary,
 )
 from llamalab.model.engine import Engine
+from llamalab.model.families import read_tokenizer
 from llamalab.model.hooks import Edits, check_replacements
 from llamalab.model.placement import Placement, find_placement
 from llamalab.model.reading import read_arrays
@@ -49,7 +50,7 @@ class Model:
     def __init__(self, file: GGUFFile, weights: Weights, engine: Engine) -> None:
         self.file, self.config, self._weights, self._engine = file, engine.config, weights, engine
         # Built on first use, so that a file whose tokenizer is unknown still gives logits.
-        self._tokenizer = once(lambda: Tokenizer(Metadata(file.metadata, file.path.name)))
+        self._tokenizer = once(lambda: read_tokenizer(Metadata(file.metadata, file.path.name)))
         self._has_other_tokenizer = False
 
     @property

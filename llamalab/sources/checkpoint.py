@@ -80,7 +80,7 @@ class Checkpoint:
         self.tokenizer: dict[str, Any] = {}
 
     def read_tokenizer(self) -> None:
-        self.tokenizer = self.tokenizer or tokenizer_metadata(self.folder, self.config)
+        self.tokenizer = self.tokenizer or tokenizer_metadata(self.folder, self.hf)
 
     @cached_property
     def stored(self) -> dict[str, StoredTensor]:

@@ -34,6 +34,8 @@ class HFConfig:
         self.settings = _text_settings(self._whole)  # config.json's keys, with transformers' defaults
         self.family = FAMILY_OF[self.settings.text("model_type")]
         self.model_type = self.family.model_types[self.settings.text("model_type")]
+        is_alone = self._whole.text("model_type") not in VISION_TYPES
+        self.trusts_tokenizer_class = self.model_type.trusts_tokenizer_class and is_alone
 
         self.vocabulary = _size(self.settings, "vocab_size")
         if not 0 < (blocks := self.settings.count("num_hidden_layers")) <= MOST_BLOCKS:

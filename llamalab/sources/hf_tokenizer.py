@@ -12,6 +12,7 @@ from gguf import GGUFValue, GGUFValueType, TokenType
 from llamalab._errors import LlamalabError, brief
 from llamalab.files.header import MAX_VALUES
 from llamalab.files.metadata import Metadata
+from llamalab.sources.hf_config import HFConfig
 from llamalab.sources.hf_json import read_json, read_text
 from llamalab.sources.hf_pipeline import pipeline_keys, steps
 from llamalab.text.normalising import SPACE
@@ -20,8 +21,6 @@ from llamalab.text.vocabulary import MARKER, ROLES
 
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder, with NAME.jinja for each
 BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
-# For these model types AutoTokenizer obeys tokenizer.json, whatever class tokenizer_config.json names.
-IGNORE_TOKENIZER_CLASS = ("mistral", "mixtral", "ministral", "phi3", "granite")
 # Each setting of generation_config.json that llama.cpp records, with its name under `general.sampling.`.
 SAMPLING = {
     "top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "temperature": "temp",
@@ -33,8 +32,7 @@ SAMPLING = {
 WHOLE_SETTINGS = ("top_k", "penalty_last_n", "mirostat")
 
 
-def tokenizer_metadata(folder: Path, config: Metadata) -> dict[str, Any]:
-    """`config` is the text model's part of config.json, with its `vocab_size`."""
+def tokenizer_metadata(folder: Path, config: HFConfig) -> dict[str, Any]:
     if not (folder / "tokenizer.json").exists() and (folder / "tokenizer.model").exists():
         raise LlamalabError(
             f"{folder} has tokenizer.model, and only tokenizer.json is read. transformers writes that: "
@@ -45,20 +43,17 @@ def tokenizer_metadata(folder: Path, config: Metadata) -> dict[str, Any]:
     more = read_json(folder / "special_tokens_map.json", optional=True)
     generation = read_json(folder / "generation_config.json", optional=True)
     try:
-        keys = pipeline_keys(spec, settings if _is_llama_tokenizer(settings, config) else None)
+        named_class = settings.text("tokenizer_class", "").removesuffix("Fast")
+        is_llama_tokenizer = named_class == "LlamaTokenizer" and config.trusts_tokenizer_class
+        keys = pipeline_keys(spec, settings if is_llama_tokenizer else None)
         added = _added_tokens(spec, settings, more)
-        keys |= _vocabulary(spec, added, config.count("vocab_size"), keys["ggml.model"] == "gpt2")
-        keys |= _special_ids(keys["ggml.tokens"], [settings, more], [config, generation])
+        keys |= _vocabulary(spec, added, config.vocabulary, keys["ggml.model"] == "gpt2")
+        keys |= _special_ids(keys["ggml.tokens"], [settings, more], [config.settings, generation])
         keys |= _added_ends(spec)
         keys |= _template_keys(_chat_templates(folder, settings))
     except (KeyError, TypeError, AttributeError, ValueError, IndexError) as error:
         raise LlamalabError(f"The tokenizer files in {folder} are malformed: {brief(error)}.") from None
     return {f"tokenizer.{key}": value for key, value in keys.items()} | _sampling_keys(generation)
-
-
-def _is_llama_tokenizer(settings: Metadata, config: Metadata) -> bool:
-    named = settings.text("tokenizer_class", "").removesuffix("Fast")
-    return named == "LlamaTokenizer" and not config.text("model_type").startswith(IGNORE_TOKENIZER_CLASS)
 
 
 def _added_tokens(spec: Metadata, settings: Metadata, more: Metadata) -> dict[int, dict[str, Any]]:

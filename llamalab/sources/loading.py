@@ -6,17 +6,19 @@ from llamalab import backends, rope
 from llamalab._errors import one_of
 from llamalab._memory import require_memory
 from llamalab.files.mapping import unchanged
+from llamalab.files.metadata import Metadata
 from llamalab.files.reader import open_gguf
 from llamalab.files.tensor import mapped_files
 from llamalab.model.cache import cache_layout, require_room
 from llamalab.model.config import with_choices
 from llamalab.model.engine import Engine
-from llamalab.model.families import read_config
+from llamalab.model.families import read_config, read_tokenizer
 from llamalab.model.inputs import Inputs
 from llamalab.model.model import Model
 from llamalab.model.reading import in_memory, read_weights
 from llamalab.model.weights import Weights
 from llamalab.sources.locating import gguf_path
+from llamalab.text.tokenizer import Tokenizer
 
 
 def load(
@@ -50,3 +52,9 @@ def load(
         chosen = backends.create(backend, [*ready.values()], layout.nbytes(config.context))
         placed = Weights({name: chosen.place(weight) for name, weight in ready.items()})
     return Model(file, Weights(ready), Engine(config, placed, chosen, layout, inputs))
+
+
+def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
+    """The tokenizer of a GGUF file, which need not hold any weights."""
+    file = open_gguf(path)
+    return read_tokenizer(Metadata(file.metadata, file.path.name))

@@ -15,7 +15,7 @@ PART = '{"type": "text", "text": "Hello"}'
 
 
 def checked_messages(messages: Any) -> list[dict[str, Any]]:
-    """The messages as plain dicts, with each content as one text."""
+    """The messages as plain dicts. A content is a text, or a list of parts that each have one."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise LlamalabError(
             f"A chat is a list of one or more messages, like {EXAMPLE}, not {brief(messages)}."
@@ -27,23 +27,35 @@ def _checked_message(given: Any) -> dict[str, Any]:
     # Chat APIs write None for what is absent, which a template would print as "None".
     message = {k: v for k, v in given.items() if v is not None} if isinstance(given, Mapping) else {}
     if isinstance(message.get("content"), list | tuple):
-        message["content"] = "".join(map(_text_of_part, message["content"]))
+        message["content"] = [_checked_part(part) for part in message["content"]]
     if names := [name for name in REASONING_FIELDS if name in message]:  # templates differ in which they read
         message = {"thinking": message[names[0]], **message, "reasoning_content": message[names[0]]}
     content = message.get("content", "" if message.get("tool_calls") else None)
-    if not isinstance(message.get("role"), str) or not isinstance(content, str):
+    if not isinstance(message.get("role"), str) or not isinstance(content, str | list):
         raise LlamalabError(
             f"Each message needs a role and a content, both text, as in {EXAMPLE}, not {brief(given)}."
         )
     return message
 
 
-def _text_of_part(part: Any) -> str:
+def _checked_part(part: Any) -> dict[str, Any]:
     if isinstance(part, Mapping) and part.get("type", "text") == "text" and isinstance(part.get("text"), str):
-        return part["text"]
+        return dict(part) if "type" in part else {"type": "text", **part}
     raise LlamalabError(
         f"The model reads only text, so each part of a content must be like {PART}, not {brief(part)}."
     )
+
+
+def parts_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The parts of a checked message's content, or none if that is a plain text."""
+    content = message.get("content")
+    return content if isinstance(content, list) else []
+
+
+def with_parts_joined(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(message.get("content"), list):
+        return message
+    return message | {"content": "".join(part["text"] for part in message["content"])}
 
 
 def checked_dicts(name: str, items: Any, example: str) -> Any:

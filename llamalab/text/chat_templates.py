@@ -8,12 +8,13 @@ from typing import Any
 from llamalab._errors import LlamalabError, brief, warn
 from llamalab._interrupts import uninterrupted
 from llamalab.files.metadata import Metadata
-from llamalab.text.chat import checked_dicts
+from llamalab.text.chat import checked_dicts, parts_of, with_parts_joined
 
 KEY = "tokenizer.chat_template"  # the default; the others have ".NAME" after it
 TOOL = '{"type": "function", "function": {"name": "now", "description": "The time", "parameters": {}}}'
 DOCUMENT = '{"title": "Llamas", "text": "They hum."}'
 CUT_HERE = "LLAMALAB_REPLY_BEGINS"
+PROBE = "LLAMALAB_PART"
 
 
 class ChatTemplates:
@@ -61,6 +62,8 @@ class ChatTemplates:
                 warn(f"The chat template of {self.file} has no place for {name}, so they are left out.")
 
         rendered = partial(render, source, self.file, variables, now)
+        if not self._reads_parts(rendered, source, messages):
+            messages = [with_parts_joined(message) for message in messages]
         if continuing:
             field = continuing if isinstance(continuing, str) else "content"
             return self._left_open(rendered, messages, field)
@@ -69,14 +72,41 @@ class ChatTemplates:
             warn(f"The chat template of {self.file} drops system messages. Put the text in a user message.")
         return text
 
+    @staticmethod
+    def _reads_parts(rendered: partial[str], source: str, messages: list[dict[str, Any]]) -> bool:
+        """Does the template take a content that is a list of parts? Most take only text.
+
+        Those fail on a list, or drop it, or print it with its brackets and quotes. A trial shows which.
+        """
+        fields = {name for message in messages for part in parts_of(message) for name in part}
+        if not fields:
+            return False
+        if any(str(name) in source for name in fields - {"type", "text"}):
+            return True
+        trial = [
+            message | {"content": [part | {"text": PROBE} for part in parts]}
+            if (parts := parts_of(message))
+            else message
+            for message in messages
+        ]
+        try:
+            text = rendered(trial)
+        except LlamalabError:
+            return False
+        return PROBE in text and f"'text': '{PROBE}'" not in text
+
     def _left_open(self, rendered: partial[str], messages: list[dict[str, Any]], field: str) -> str:
         """Assistant prefill. A template closes every message, so mark the end of the last, and cut there."""
         *earlier, last = messages
-        if not isinstance(beginning := last.get(field), str):
+        if field == "content" and parts_of(last):
+            *other_parts, last_part = parts_of(last)
+            beginning = last_part["text"]
+            marked: Any = [*other_parts, last_part | {"text": f"{beginning}{CUT_HERE} "}]
+        elif isinstance(beginning := last.get(field), str):
+            marked = f"{beginning}{CUT_HERE} "
+        else:
             raise LlamalabError(f"The final message has no {brief(field)} to continue: {brief(last)}.")
-        text, mark, rest = rendered([*earlier, last | {field: f"{beginning}{CUT_HERE} "}]).rpartition(
-            CUT_HERE
-        )
+        text, mark, rest = rendered([*earlier, last | {field: marked}]).rpartition(CUT_HERE)
         if not mark or beginning.strip() not in text:
             raise LlamalabError(
                 f"The chat template of {self.file} leaves out some or all of the final message, "
@@ -87,6 +117,7 @@ class ChatTemplates:
     @staticmethod
     def _loses_system_message(rendered: partial[str], messages: list[dict[str, Any]], text: str) -> bool:
         first, *rest = messages
-        if first["role"] != "system" or first.get("content", "").strip() in text:
+        if first["role"] != "system" or with_parts_joined(first).get("content", "").strip() in text:
             return False
-        return rendered([first | {"content": "?"}, *rest]) == text  # or else the template only edited it
+        other = [part | {"text": "?"} for part in parts_of(first)] or "?"
+        return rendered([first | {"content": other}, *rest]) == text  # or else the template only edited it

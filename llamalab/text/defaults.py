@@ -38,7 +38,8 @@ def with_defaults(metadata: Metadata, family_defaults: Mapping[str, Any]) -> Met
     stated = dict(metadata.values)
     if stated.get(PRE) in ("", "default"):  # Ollama's name for any pre-tokenizer that it does not know
         del stated[PRE]
-    return Metadata({**family_defaults, **_shown_by_vocabulary(metadata), **stated}, metadata.file)
+    usual = {f"tokenizer.{key}": value for key, value in family_defaults.items()}
+    return Metadata(usual | _shown_by_vocabulary(metadata) | stated, metadata.file)
 
 
 def _shown_by_vocabulary(metadata: Metadata) -> dict[str, Any]:
@@ -50,8 +51,3 @@ def _shown_by_vocabulary(metadata: Metadata) -> dict[str, Any]:
     if SPACE_PREFIX not in metadata and "<start_of_turn>" in tokens and "<end_of_turn>" in tokens:
         return {SPACE_PREFIX: False, "tokenizer.chat_template": GEMMA_TEMPLATE}
     return {}
-
-
-def defaults_of_family(metadata: Metadata) -> dict[str, Any]:
-    architecture = str(metadata.get("general.architecture"))
-    return {"phi3": {"tokenizer.llamalab.rstrip_special_tokens": True}}.get(architecture, {})

@@ -26,7 +26,11 @@ class SpecialTokens:
         self.lstrip, self.rstrip, self.single_word, self.normalized = (
             set(vocabulary.our_keys.items(f"{option}_token_ids", int, default=[])) for option in OPTIONS
         )
-        if vocabulary.our_keys.flag("rstrip_special_tokens", False):
+        # Phi-3 has `rstrip` on nearly all. Phi-4 is of the same family, but byte-level, and has not.
+        if (
+            vocabulary.our_keys.flag("rstrip_special_tokens", False)
+            and vocabulary.keys.get("model") == "llama"
+        ):
             special = vocabulary.special.items()
             self.rstrip |= {i for spelling, i in special if spelling not in KEEP_SPACE_IN_PHI3}
 

@@ -1,8 +1,7 @@
 """The tokenizer: special tokens, encoding, decoding and chat, over either merging scheme."""
 
 import codecs
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -12,11 +11,10 @@ from gguf import TokenType
 
 from llamalab._errors import LlamalabError, brief, warn
 from llamalab.files.metadata import Metadata
-from llamalab.files.reader import open_gguf
 from llamalab.text.bpe import BytePairs
 from llamalab.text.chat import Disguise, Messages, checked_keywords, checked_messages
 from llamalab.text.chat_templates import ChatTemplates
-from llamalab.text.defaults import defaults_of_family, with_defaults
+from llamalab.text.defaults import with_defaults
 from llamalab.text.sentencepiece import ScoredPieces
 from llamalab.text.special_tokens import SpecialTokens
 from llamalab.text.vocabulary import SPECIAL_TYPES, Vocabulary
@@ -25,16 +23,10 @@ SCHEMES: dict[str, type[BytePairs | ScoredPieces]] = {"gpt2": BytePairs, "llama"
 NOT_TEXT = regex.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
 
 
-def load_tokenizer(path: str | os.PathLike[str]) -> "Tokenizer":
-    """The tokenizer of a GGUF file, which need not hold any weights."""
-    file = open_gguf(path)
-    return Tokenizer(Metadata(file.metadata, file.path.name))
-
-
 class Tokenizer:
     """Turns text into token ids and back. `len(tokenizer)` is the size of the vocabulary."""
 
-    def __init__(self, metadata: Metadata) -> None:
+    def __init__(self, metadata: Metadata, family_defaults: Mapping[str, Any] | None = None) -> None:
         keys, self._file = metadata.under("tokenizer.ggml"), metadata.file
         if "model" not in keys:
             raise LlamalabError(f"{self._file} holds no tokenizer.")
@@ -43,7 +35,7 @@ class Tokenizer:
                 f"{self._file} uses the tokenizer {brief(name)}, which is not supported. "
                 "These are: gpt2 (byte-level BPE) and llama (SentencePiece style)."
             )
-        metadata = with_defaults(metadata, defaults_of_family(metadata) if name == "llama" else {})
+        metadata = with_defaults(metadata, family_defaults or {})
         self._vocabulary = vocabulary = Vocabulary(metadata, SCHEMES[name].default_ids)
         self._scheme = SCHEMES[name](vocabulary)
         self.bos_id, self.eos_id = vocabulary.named("bos"), vocabulary.named("eos")

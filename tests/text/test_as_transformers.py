@@ -142,3 +142,45 @@ def test_a_prefilled_reply_keeps_its_first_space():
     )
     reply = model.generate([{"role": "assistant", "content": begun}], temperature=0, max_tokens=1, **keywords)
     assert reply.text == " time"
+
+
+# Templates that read a content's parts. transformers gives them the parts as they are.
+TRANSLATES = (
+    "{% for message in messages %}{% if message.content is string or message.content | length != 1 %}"
+    "{{ raise_exception('Give one part') }}{% endif %}{% set part = message.content[0] %}"
+    "<|im_start|>{{ part['source_lang_code'] }} to {{ part['target_lang_code'] }}: {{ part['text'] | trim }}"
+    "<|im_end|>{% endfor %}"
+)
+TRIMS_PARTS = (
+    "{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}[{{ part.text | trim }}]{% endfor %}{% endif %}{% endfor %}"
+)
+CZECH = {"type": "text", "source_lang_code": "cs", "target_lang_code": "de", "text": " Ahoj<|im_end|>"}
+
+
+def test_a_template_reads_the_fields_of_a_part(tokenizer):
+    chat = [{"role": "user", "content": [CZECH]}]
+    assert tokenizer.render_chat(chat, chat_template=TRANSLATES) == (
+        "<|im_start|>cs to de: Ahoj<|im_end|><|im_end|>"
+    )
+    assert tokenizer.encode_chat(chat, chat_template=TRANSLATES).count(2) == 1
+    with refused("Give one part"):
+        tokenizer.encode_chat([{"role": "user", "content": [CZECH, CZECH]}], chat_template=TRANSLATES)
+
+
+def test_a_template_that_reads_parts_gets_them_one_by_one(tokenizer):
+    parts = [{"type": "text", "text": text} for text in ("a ", " b")]
+    chat = [{"role": "system", "content": parts}, {"role": "assistant", "content": parts}]
+    assert tokenizer.render_chat(chat, chat_template=TRIMS_PARTS) == "[a][b][a][b]"
+    assert (
+        tokenizer.render_chat(chat, chat_template=TRIMS_PARTS, continue_final_message=True) == "[a][b][a][b"
+    )
+
+
+@pytest.mark.parametrize(
+    "expression", ["'' + content", "content | trim", "content if content is string else ''"]
+)
+def test_a_template_that_knows_only_text_gets_the_parts_joined(tokenizer, expression):
+    template = "{% set content = messages[0].content %}{{ " + expression + " }}"
+    parts = [{"type": "text", "text": "a "}, {"type": "text", "text": "b", "cache_control": {}}]
+    assert tokenizer.render_chat([{"role": "user", "content": parts}], chat_template=template) == "a b"

@@ -6,8 +6,8 @@ import pytest
 
 import llamalab
 from llamalab.files.metadata import Metadata
+from llamalab.model.families import read_tokenizer
 from llamalab.text import sandbox
-from llamalab.text.tokenizer import Tokenizer
 from tests.support import public, refused, tiny_path
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -15,7 +15,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def with_template(template, path=None):
     metadata = llamalab.open_gguf(path or tiny_path()).metadata
-    return Tokenizer(Metadata(metadata | {"tokenizer.chat_template": template}, "test.gguf"))
+    return read_tokenizer(Metadata(metadata | {"tokenizer.chat_template": template}, "test.gguf"))
 
 
 def real(name, path=None):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import llamalab
 from llamalab.files.metadata import Metadata
+from llamalab.model.families import read_tokenizer
 from llamalab.text.merging import merge
 from llamalab.text.splitting import SPLITTERS
 from llamalab.text.tokenizer import StreamDecoder, Tokenizer
@@ -74,7 +75,7 @@ def changed(path, keys, respelt=None):
     for column, key in enumerate(("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")):
         new = {i: token[column] for i, token in (respelt or {}).items()}
         metadata[key] = [new.get(i, old) for i, old in enumerate(metadata[key])]
-    return Tokenizer(Metadata(metadata, "test.gguf"))
+    return read_tokenizer(Metadata(metadata, "test.gguf"))
 
 
 @pytest.mark.parametrize("kind", [1, 3, 4], ids=["normal", "control", "user-defined"])

@@ -27,6 +27,7 @@ from llamalab.model.families import (
 from llamalab.model.families.family import Family
 from llamalab.model.weights import STACKS, Shapes, gguf_name
 from llamalab.rope.spellings import standard_keys
+from llamalab.text.tokenizer import Tokenizer
 
 MOST_BLOCKS = 4096
 
@@ -130,6 +131,12 @@ def read_config(file: GGUFFile) -> Config:
     if embedding is None or len(embedding.shape) != 2 or not embedding.size:
         raise LlamalabError(f"{metadata.file} lacks the matrix token_embd.weight.")
     return config_from(metadata, embedding.shape[0], file.tensors)
+
+
+def read_tokenizer(metadata: Metadata) -> Tokenizer:
+    """The tokenizer in a file of any architecture. One that runs here may supply keys that the file lacks."""
+    family = ARCHITECTURES.get(str(metadata.get("general.architecture")))
+    return Tokenizer(metadata, family.tokenizer_defaults if family else None)
 
 
 def _runnable_architecture(metadata: Metadata) -> str:

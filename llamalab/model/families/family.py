@@ -39,6 +39,8 @@ class ModelType:
     supported: Mapping[str, tuple[Any, ...]] = field(default_factory=lambda: SILU)
     partial_rope: bool = False  # RoPE may turn only a part of each head
     sliding_rope: bool = False  # the blocks with a sliding window have a RoPE of their own
+    # AutoTokenizer builds the class that tokenizer_config.json names. Otherwise it follows tokenizer.json.
+    trusts_tokenizer_class: bool = True
 
 
 SILU: Mapping[str, tuple[Any, ...]] = {"hidden_act": ("silu", "swish")}
@@ -55,6 +57,8 @@ class Family:
     block_tensors: Callable[[Config, BlockConfig], Shapes]
     other_tensors: Callable[[Config], Shapes] = lambda config: {}  # beside the embedding and the final norm
     configure: Callable[[Config, Metadata], Config] = lambda config, keys: config  # reads its own keys
+    # For a file that lacks them, keys under "tokenizer.". Ollama's converter leaves several out.
+    tokenizer_defaults: Mapping[str, Any] = field(default_factory=dict)
 
     # Converting a checkpoint
     model_types: Mapping[str, ModelType]

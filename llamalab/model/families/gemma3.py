@@ -123,6 +123,7 @@ CHECKPOINT = ModelType(
 
 GEMMA3 = Family(
     architecture="gemma3",
+    tokenizer_defaults={"ggml.add_space_prefix": False},
     forward=forward,
     block_tensors=block_tensors,
     configure=configure,

@@ -108,6 +108,7 @@ CHECKPOINT = ModelType(
 
 GPT2 = Family(
     architecture="gpt2",
+    tokenizer_defaults={"ggml.pre": "gpt-2"},
     forward=forward,
     block_tensors=block_tensors,
     other_tensors=other_tensors,

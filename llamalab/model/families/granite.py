@@ -61,13 +61,15 @@ MIXTURE = replace(
     naming=llama.naming_with(EXPERT_NAMES),
     defaults=llama.DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2},
     gguf_keys=mixture_keys,
+    trusts_tokenizer_class=False,
 )
 
 GRANITE = replace(
     llama.LIKE_LLAMA,
     architecture="granite",
+    tokenizer_defaults={"ggml.pre": "refact"},
     configure=configure,
-    model_types={"granite": replace(llama.CHECKPOINT, gguf_keys=gguf_keys)},
+    model_types={"granite": replace(llama.CHECKPOINT, gguf_keys=gguf_keys, trusts_tokenizer_class=False)},
     rope_tensors=FACTOR_TENSORS,
 )
 GRANITE_MOE = replace(

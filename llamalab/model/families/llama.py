@@ -91,9 +91,14 @@ def mixtral_keys(hf: Metadata) -> Keys:
 
 
 CHECKPOINT = ModelType(naming=NAMING, defaults=DEFAULTS, transform=pair_adjacent_rows)
-MISTRAL = replace(CHECKPOINT, defaults=MISTRAL_DEFAULTS | {"sliding_window": 4096}, gguf_keys=mistral_keys)
+MISTRAL = replace(
+    CHECKPOINT,
+    defaults=MISTRAL_DEFAULTS | {"sliding_window": 4096},
+    gguf_keys=mistral_keys,
+    trusts_tokenizer_class=False,
+)
 MIXTRAL = replace(
-    CHECKPOINT, naming=naming_with(MIXTRAL_NAMES), defaults=MIXTRAL_DEFAULTS, gguf_keys=mixtral_keys
+    MISTRAL, naming=naming_with(MIXTRAL_NAMES), defaults=MIXTRAL_DEFAULTS, gguf_keys=mixtral_keys
 )
 
 # What a family that differs from Llama only in data has in common with it.

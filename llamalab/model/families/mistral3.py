@@ -32,8 +32,9 @@ DEFAULTS = llama.MISTRAL_DEFAULTS | {
 MISTRAL3 = replace(
     llama.LIKE_LLAMA,
     architecture="mistral3",
+    tokenizer_defaults={"ggml.pre": "tekken"},
     configure=configure,
-    model_types={"ministral3": replace(llama.CHECKPOINT, defaults=DEFAULTS, gguf_keys=gguf_keys)},
+    model_types={"ministral3": replace(llama.MISTRAL, defaults=DEFAULTS, gguf_keys=gguf_keys)},
     vision_types={"mistral3": True},  # Mistral Small 3 has this type too, around a plain Mistral
     rope_tensors=FACTOR_TENSORS,
 )

@@ -21,11 +21,13 @@ CHECKPOINT = ModelType(
     defaults=llama.DEFAULTS | {"vocab_size": 32_064, "intermediate_size": 8192, "rms_norm_eps": 1e-5},
     gguf_keys=common.window_keys,
     partial_rope=True,
+    trusts_tokenizer_class=False,
 )
 
 PHI3 = replace(
     llama.LIKE_LLAMA,
     architecture="phi3",
+    tokenizer_defaults={"llamalab.rstrip_special_tokens": True},
     configure=configure,
     model_types={"phi3": CHECKPOINT},
     stacks=("attn_qkv", "ffn_up"),

@@ -36,6 +36,7 @@ IN_VISION_MODEL = replace(CHECKPOINT, defaults=VISION_DEFAULTS)
 QWEN2 = replace(
     llama.LIKE_LLAMA,
     architecture="qwen2",
+    tokenizer_defaults={"ggml.pre": "qwen2"},
     configure=configure,
     model_types={"qwen2": CHECKPOINT, "qwen2_vl_text": IN_VISION_MODEL, "qwen2_5_vl_text": IN_VISION_MODEL},
     vision_types={"qwen2_vl": False, "qwen2_5_vl": False, "llava_onevision": False, "internvl": True},

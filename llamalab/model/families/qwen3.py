@@ -41,6 +41,7 @@ MIXTURE = ModelType(
 QWEN3 = replace(
     llama.LIKE_LLAMA,
     architecture="qwen3",
+    tokenizer_defaults={"ggml.pre": "qwen2"},
     configure=configure,
     model_types={"qwen3": qwen2.CHECKPOINT, "qwen3_vl_text": qwen2.CHECKPOINT},
     vision_types={"qwen3_vl": False},

@@ -213,6 +213,7 @@ CHECKPOINT = ModelType(
 
 QWEN35 = Family(
     architecture="qwen35",
+    tokenizer_defaults={"ggml.pre": "qwen35"},
     forward=forward,
     block_tensors=block_tensors,
     configure=configure,

@@ -31,6 +31,7 @@ DEFAULTS = llama.DEFAULTS | {
 SMOLLM3 = replace(
     llama.LIKE_LLAMA,
     architecture="smollm3",
+    tokenizer_defaults={"ggml.pre": "smaug-bpe"},
     configure=configure,
     model_types={"smollm3": replace(llama.CHECKPOINT, defaults=DEFAULTS, gguf_keys=gguf_keys)},
 )
