@@ -1,4 +1,5 @@
 import ast
+import graphlib
 
 from tests.support import ROOT, python
 
@@ -17,6 +18,7 @@ LAYERS = [
     ["files"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
+FILES = set((ROOT / "llamalab").rglob("*.py"))
 
 
 def imports(path):
@@ -27,9 +29,32 @@ def imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
+def files_imported(path):
+    """The package's files that this one imports anywhere: at the top, in a function or for types alone."""
+    for name in imports(path):
+        # The last part may be a module, or a name inside one.
+        for parts in (name, name[:-1]):
+            module = ROOT.joinpath(*parts)
+            found = [file for file in (module.with_suffix(".py"), module / "__init__.py") if file in FILES]
+            if found:
+                yield found[0]
+                break
+
+
+def test_no_files_import_each_other():
+    """Directly, or by way of other files. A CycleError lists the files of one such circle."""
+    graph = {str(path): {str(other) for other in files_imported(path)} for path in FILES}
+    assert str(ROOT / "llamalab/_errors.py") in graph[str(ROOT / "llamalab/__init__.py")]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_every_folder_is_in_a_layer():
+    assert {path.parent.name for path in (ROOT / "llamalab").glob("*/__init__.py")} == DEPTH.keys()
+
+
 def test_imports_point_one_way():
     wrong = []
-    for path in (ROOT / "llamalab").rglob("*.py"):
+    for path in FILES:
         part = path.relative_to(ROOT / "llamalab").parts[0].removesuffix(".py")
         for name in imports(path) if part in DEPTH else ():
             target = name[1] if name[0] == "llamalab" and name[1:] else None

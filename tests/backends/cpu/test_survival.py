@@ -53,6 +53,7 @@ check()
 from tests.backends.cpu import test_kernels
 for kind in ("Q4_0", "Q5_0", "Q4_K", "Q6_K"):
     test_kernels.test_each_format_against_gguf(kind)
+for kind in ("Q4_K", "Q6_K"):  # one has minimums, and the other has short groups
     test_kernels.test_a_replay_multiplies_in_integers_by_activations_of_16_bits(kind)
 """
     survives(script + START + checks)
