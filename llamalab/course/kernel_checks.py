@@ -8,6 +8,7 @@ import numpy as np
 from llamalab.course.exercise import Function
 from llamalab.kernel_runner import launching
 from llamalab.kernel_runner.compilable import refuse_uncompilable
+from llamalab.kernel_runner.effort import Effort
 from llamalab.kernel_runner.errors import (
     BarrierMissed,
     DataRace,
@@ -15,10 +16,9 @@ from llamalab.kernel_runner.errors import (
     OutOfBounds,
     WorkNotShared,
 )
-from llamalab.kernel_runner.worker import Work
 
 Inputs = Sequence[np.ndarray]
-EXCESSES = (  # for each field of Work
+EXCESSES = (  # for each field of Effort
     (WorkNotShared, "one thread goes through {} numbers of one array"),
     (WorkNotShared, "one thread goes through {} numbers of shared memory"),
     (WorkNotShared, "the threads take {} turns, one after another"),
@@ -27,7 +27,9 @@ EXCESSES = (  # for each field of Work
 _known: dict[Any, np.ndarray | Exception] = {}
 
 
-def result(kernel: Function, blocks: int, threads: int, inputs: Inputs, shape: Any, most: Work) -> np.ndarray:
+def result(
+    kernel: Function, blocks: int, threads: int, inputs: Inputs, shape: Any, most: Effort
+) -> np.ndarray:
     """What a kernel leaves in `out`, its last argument, if no thread does more than `most`."""
     if not str(getattr(kernel, "__module__", "")).startswith("llamalab.course.lessons."):
         return _tried(kernel, blocks, threads, inputs, shape, most)
@@ -42,7 +44,9 @@ def result(kernel: Function, blocks: int, threads: int, inputs: Inputs, shape: A
     return known
 
 
-def _tried(kernel: Function, blocks: int, threads: int, inputs: Inputs, shape: Any, most: Work) -> np.ndarray:
+def _tried(
+    kernel: Function, blocks: int, threads: int, inputs: Inputs, shape: Any, most: Effort
+) -> np.ndarray:
     """The simulator goes first, even beside a GPU: only it sees faults, and which thread did what."""
     untouched = [array.copy() for array in inputs]
     out = np.full(shape, np.nan, np.float32)

@@ -16,6 +16,7 @@ from llamalab._process import FreshProcess, ProcessEnded
 from llamalab.backends.cuda import availability
 from llamalab.backends.threads import requested_threads
 from llamalab.kernel_runner import worker
+from llamalab.kernel_runner.effort import Effort
 from llamalab.kernel_runner.errors import EndlessLoop, KernelError
 
 PATIENCE = 30  # seconds for one launch, with compiling
@@ -64,7 +65,7 @@ def launch(
 
 def counted_launch(
     kernel: Function | str, blocks: int, threads: int, arguments: tuple[Any, ...], simulate: bool
-) -> worker.Work:
+) -> Effort:
     if isinstance(kernel, str):
         source_text(kernel)
     elif not callable(kernel):

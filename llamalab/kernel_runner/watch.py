@@ -16,8 +16,8 @@ from numba.cuda.simulator import kernelapi
 from numba.cuda.simulator.kernel import BlockThread
 
 from llamalab.backends.cuda.simulator import mended_scheduler
+from llamalab.kernel_runner.effort import Effort
 from llamalab.kernel_runner.errors import BarrierMissed, DataRace, EndlessLoop, KernelError, OutOfBounds
-from llamalab.kernel_runner.worker import Work
 
 MOST_STEPS = {"barriers": 300, "accesses": 100_000}  # for one thread
 WARP, SECTOR = 32, 32  # threads, and bytes
@@ -121,7 +121,7 @@ class Watched:
                     break
 
 
-def simulate(kernel: Any, blocks: int, threads: int, arguments: list[Any]) -> Work:
+def simulate(kernel: Any, blocks: int, threads: int, arguments: list[Any]) -> Effort:
     """Run the kernel on these arrays, in place. Raises if it did what a GPU might punish."""
     names = list(inspect.signature(kernel.py_func).parameters)
     if len(names) != len(arguments):
@@ -163,7 +163,7 @@ def simulate(kernel: Any, blocks: int, threads: int, arguments: list[Any]) -> Wo
     turns += [array.most_writers() for array in (*in_blocks, *arrays)]
     numbers = max((_most_cells([array]) for array in arrays), default=0)
     sectors = max((array.most_sectors() for array in arrays), default=0)
-    return Work(numbers, _most_cells(in_blocks), max(turns, default=0), sectors)
+    return Effort(numbers, _most_cells(in_blocks), max(turns, default=0), sectors)
 
 
 def _most_cells(arrays: list[Watched]) -> int:

@@ -6,20 +6,12 @@ import pickle
 import re
 from contextlib import redirect_stdout
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from llamalab.kernel_runner.effort import Effort
 from llamalab.kernel_runner.errors import KernelError
-
-
-class Work(NamedTuple):
-    """The most that any one thread or warp did in a launch. 0 is for not counted: a GPU counts nothing."""
-
-    numbers: int = 0  # that it touched in one of the kernel's arguments
-    shared: int = 0  # that it touched in shared memory
-    turns: int = 0  # the barriers that it passed, or the threads that queued to write one number
-    sectors: int = 0  # of 32 bytes, that one load of a warp fetched from one of the kernel's arguments
 
 
 def import_numba() -> None:
@@ -48,12 +40,14 @@ def on_gpu(kernel: Any, blocks: int, threads: int, arguments: list[Any]) -> list
     return [a.copy_to_host() if hasattr(a, "copy_to_host") else a for a in there]
 
 
-def run(kernel: str | bytes, blocks: int, threads: int, arguments: tuple[Any, ...]) -> tuple[list[Any], Work]:
+def run(
+    kernel: str | bytes, blocks: int, threads: int, arguments: tuple[Any, ...]
+) -> tuple[list[Any], Effort]:
     from llamalab.backends.cuda.ptx import SIMULATED
 
     own = [np.array(a, order="C") if isinstance(a, np.ndarray) else a for a in arguments]
     if not SIMULATED:
-        return on_gpu(compiled(kernel), blocks, threads, own), Work()
+        return on_gpu(compiled(kernel), blocks, threads, own), Effort()
     from llamalab.kernel_runner.watch import simulate
 
     return own, simulate(compiled(kernel), blocks, threads, own)
@@ -70,7 +64,7 @@ def plain_words(error: BaseException) -> str:
     return re.sub(r"tid=\[(\d+), 0, 0\] ctaid=\[(\d+), 0, 0\]", r"thread \1 of block \2", text)
 
 
-def launch(*request: Any) -> tuple[str, Exception | None, tuple[list[Any], Work] | None]:
+def launch(*request: Any) -> tuple[str, Exception | None, tuple[list[Any], Effort] | None]:
     """What the kernel printed, and then either its error, or its arguments as it left them and its work."""
     error: Exception | None = None
     results = None

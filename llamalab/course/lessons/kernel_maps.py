@@ -7,7 +7,7 @@ import numpy as np
 
 from llamalab.course.exercise import Exercise, Function
 from llamalab.course.kernel_checks import result
-from llamalab.kernel_runner.worker import Work
+from llamalab.kernel_runner.effort import Effort
 
 if TYPE_CHECKING:  # the process that runs a kernel supplies it
     from numba import cuda
@@ -44,7 +44,7 @@ def times_ten(x, out):
 ''',
     hints=["`i = cuda.grid(1)` is this thread's number.", "If `i < len(x)`, set `out[i]`. There is no loop."],
     cases=[(np.arange(1, count + 1, dtype=np.float32),) for count in (4, 3, 6)],
-    observe=lambda kernel, x: result(kernel, -(-len(x) // 4), 4, [x], x.shape, Work(numbers=1)),
+    observe=lambda kernel, x: result(kernel, -(-len(x) // 4), 4, [x], x.shape, Effort(numbers=1)),
     observed="filled `out` with",
     mistakes={
         _wrong_ten(guard=False): NO_GUARD,
@@ -106,7 +106,7 @@ def add_bias(x, bias, out):
         "Each token takes `width` threads, so `token = i // width`, and `column = i % width`.",
     ],
     cases=_bias_cases,
-    observe=lambda kernel, x, bias: result(kernel, -(-x.size // 4), 4, [x, bias], x.shape, Work(numbers=1)),
+    observe=lambda kernel, x, bias: result(kernel, -(-x.size // 4), 4, [x, bias], x.shape, Effort(numbers=1)),
     observed="filled `out` with",
     mistakes={
         _wrong_bias(guard=False): NO_GUARD,
@@ -189,7 +189,7 @@ def rope_kernel(x, cos, sin, out):
     ],
     cases=_rope_cases,
     observe=lambda kernel, x, cos, sin: result(
-        kernel, -(-x.size // 8), 4, [x, cos, sin], x.shape, Work(numbers=4)
+        kernel, -(-x.size // 8), 4, [x, cos, sin], x.shape, Effort(numbers=4)
     ),
     observed="filled `out` with",
     mistakes={

@@ -8,7 +8,7 @@ import numpy as np
 from llamalab.course.exercise import Exercise, Function
 from llamalab.course.kernel_checks import result
 from llamalab.course.lessons.kernel_maps import ONE_THREAD
-from llamalab.kernel_runner.worker import Work
+from llamalab.kernel_runner.effort import Effort
 
 if TYPE_CHECKING:  # the process that runs a kernel supplies it
     from numba import cuda
@@ -73,7 +73,7 @@ def tree_sum(x, out):
         "End each round with a barrier, outside the `if`. At the end, thread 0 alone writes `out[0]`.",
     ],
     cases=[(np.arange(1, 65, dtype=np.float32),), (np.arange(64, dtype=np.float32) ** 2 % 11 / 4 - 3,)],
-    observe=lambda kernel, x: result(kernel, 1, 64, [x], 1, Work(numbers=8, shared=16, turns=16)),
+    observe=lambda kernel, x: result(kernel, 1, 64, [x], 1, Effort(numbers=8, shared=16, turns=16)),
     observed="filled `out` with",
     mistakes={
         _wrong_tree(waits=0): RACE,
@@ -151,7 +151,7 @@ def sum_squares(x, out):
         "then all 64 call `cuda.syncthreads()`. At the end, thread 0 alone writes `out[row]`.",
     ],
     cases=_sum_cases,
-    observe=lambda kernel, x: result(kernel, len(x), 64, [x], len(x), Work(numbers=32, shared=64)),
+    observe=lambda kernel, x: result(kernel, len(x), 64, [x], len(x), Effort(numbers=32, shared=64)),
     observed="filled `out` with",
     mistakes={
         _wrong_sum(waits=0): RACE,

@@ -16,7 +16,7 @@ from llamalab.course.lessons.kernel_maps import (
     TIMES_TEN,
 )
 from llamalab.course.lessons.kernel_sums import JUNK, RACE, SKIPPED_BARRIER, SUM_SQUARES, TREE_SUM
-from llamalab.kernel_runner.worker import Work
+from llamalab.kernel_runner.effort import Effort
 
 if TYPE_CHECKING:  # the process that runs a kernel supplies it
     from numba import cuda
@@ -70,7 +70,7 @@ def row_matvec(weight, x, out):
     ],
     cases=lambda: _matvec_cases((4, 2), (6, 5)),
     observe=lambda kernel, weight, x: result(
-        kernel, -(-len(weight) // 4), 4, [weight, x], len(weight), Work(numbers=len(x))
+        kernel, -(-len(weight) // 4), 4, [weight, x], len(weight), Effort(numbers=len(x))
     ),
     observed="filled `out` with",
     mistakes={
@@ -140,7 +140,7 @@ def warp_matvec(weight, x, out):
     ],
     cases=lambda: _matvec_cases((3, 100)),
     observe=lambda kernel, weight, x: result(  # 32 neighbouring floats lie in four sectors, or across five
-        kernel, len(weight), 32, [weight, x], len(weight), Work(numbers=16, shared=32, sectors=5)
+        kernel, len(weight), 32, [weight, x], len(weight), Effort(numbers=16, shared=32, sectors=5)
     ),
     observed="filled `out` with",
     mistakes={
