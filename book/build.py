@@ -29,8 +29,8 @@ def linked_pages(page: Path, after: str = "") -> list[Path]:
 
 
 def manual() -> list[Path]:
-    """Every page of docs/, in the order of the README's table. Those that it lacks come last."""
-    pages = sorted(ROOT.glob("docs/**/*.md"))
+    """The changelog and docs/, in the order of the README's table. Those that it lacks come last."""
+    pages = [*sorted(ROOT.glob("docs/**/*.md")), ROOT / "CHANGELOG.md"]
     listed = [page for page in linked_pages(README, "\n## Manual\n") if page in pages]
     return list(dict.fromkeys(listed + pages))
 
@@ -78,6 +78,7 @@ def gather(stage: Path) -> None:
     """Lay the pages out as they are in the repository, so that their relative links hold."""
     lessons, pages = sorted(ROOT.glob("notebooks/*.ipynb")), manual()
     shutil.copytree(ROOT / "docs", stage / "docs", ignore=shutil.ignore_patterns(".*"))
+    shutil.copy(ROOT / "CHANGELOG.md", stage)
     (stage / "notebooks").mkdir()
     for lesson in lessons:
         nbformat.write(as_in_the_book(lesson), stage / name(lesson))

@@ -145,7 +145,7 @@ def test_the_book_is_whole_and_needs_no_network(site):
         check_lesson(lesson, read(name(lesson), "article"))
 
     table = (ROOT / "README.md").read_text(encoding="utf-8").partition("\n## Manual\n")[2]
-    listed = re.findall(r"^\| \[.+?\]\((docs/.+?)\.md\)", table, re.MULTILINE)
+    listed = re.findall(r"^\| \[.+?\]\((.+?)\.md\)", table, re.MULTILINE)
     order = dict.fromkeys([*map(name, LESSONS), *listed, *map(name, MANUAL), "source"])
     sidebar = read("index", "div").select(".sidebar-tree a")
     assert [link["href"] for link in sidebar] == [f"{page}.html" for page in order]

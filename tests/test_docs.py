@@ -7,7 +7,7 @@ from llamalab.backends.operations import OPERATIONS, REPLACEABLE
 from llamalab.cli import main
 from tests.support import FAMILIES, ROOT, tiny
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 API = (ROOT / "docs/api.md").read_text(encoding="utf-8")
 
 
