@@ -9,7 +9,7 @@ dependencies:
   - cloudpickle>=3
   - filelock>=3.15
   - gguf>=0.17.1
-  - huggingface_hub>=1.2.1
+  - huggingface_hub>=1.20
   - ipykernel>=6.17
   - ipywidgets>=7.7
   - jinja2>=3.1.6

@@ -114,7 +114,7 @@ def test_the_lessons_use_only_public_names():
 @pytest.mark.parametrize("folder", sorted((DATA / "stored").iterdir()), ids=lambda folder: folder.name)
 def test_a_model_folder_from_each_release_opens_with_no_network(folder, monkeypatch):
     monkeypatch.setenv("LLAMALAB_HOME", str(folder))
-    monkeypatch.setattr("llamalab.sources.hub.size_of", pytest.fail)
+    monkeypatch.setattr("llamalab.sources.hub.pinned", pytest.fail)
     model = llamalab.load("hf://tests/llama3-scaled", backend="numpy", context=256)
     ids, logits = expected("llama3-scaled")
     assert distance(model.logits(ids), logits) < 1e-4

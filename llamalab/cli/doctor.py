@@ -16,8 +16,9 @@ from llamalab._memory import free_and_total
 from llamalab.backends.cuda import availability
 from llamalab.backends.threads import cpu_threads
 from llamalab.measure.machine import processor_name
+from llamalab.sources.checking import open_whole
 from llamalab.sources.locating import DEFAULT_MODEL, converted_path
-from llamalab.sources.storage import home
+from llamalab.sources.storage import home, stored_models
 
 OK, NOTE, BROKEN = "ok", "note", "BROKEN"
 Finding = tuple[str, str]
@@ -52,6 +53,11 @@ def _memory() -> Finding:
 
 
 def _models() -> Finding:
+    try:
+        for path in stored_models():
+            open_whole(path)
+    except LlamalabError as error:
+        return BROKEN, str(error)
     if os.path.isfile(converted_path(DEFAULT_MODEL)):
         return OK, f"The default model is in {home()}"
     nearest = next(

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from llamalab._display import printable, size_text, text_table
 from llamalab._errors import LlamalabError, brief
-from llamalab.files.reader import open_gguf, part_names
-from llamalab.sources import hub
+from llamalab.files.reader import part_names
+from llamalab.sources.addresses import Address, parse_address
+from llamalab.sources.checking import check_default_model, open_whole
 from llamalab.sources.locating import DEFAULT_MODEL, EXTRA_MODELS, converted_path, gguf_path
 from llamalab.sources.storage import SHELVES, home, sweep
 
@@ -30,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.epilog = (
         "The models go to LLAMALAB_HOME, and are made readable by other users. What is there already is "
-        "checked for missing bytes and not downloaded again, so this also tests a copy of the folder."
+        "not downloaded again, but checked for missing bytes, and the lessons' model for changed ones too. "
+        "So this also tests a copy of the folder."
     )
 
 
@@ -59,8 +61,8 @@ def execute(arguments: argparse.Namespace) -> None:
         print(printable(f"An unfinished download need not be copied: {workshop.absolute()}"))
 
 
-def _address(model: str) -> hub.Address:
-    if address := hub.parse_address(model):
+def _address(model: str) -> Address:
+    if address := parse_address(model):
         return address
     raise LlamalabError(
         f"{brief(model)} is not like hf://owner/repo or hf://owner/repo/file.gguf. A GGUF file of your own "
@@ -68,13 +70,11 @@ def _address(model: str) -> hub.Address:
     )
 
 
-def _complete_files(address: hub.Address) -> list[Path]:
-    """The model's files. Opening them finds a copy that was cut short."""
+def _complete_files(address: Address) -> list[Path]:
     path = gguf_path(str(address)).absolute()
-    try:
-        open_gguf(path)
-    except LlamalabError as error:
-        raise LlamalabError(f"{error} To replace it, delete it from {path.parent} and fetch again.") from None
+    file = open_whole(path)
+    if address == DEFAULT_MODEL:
+        check_default_model(file)
     return [path.with_name(name) for name in part_names(path.name)]
 
 

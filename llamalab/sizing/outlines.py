@@ -14,7 +14,8 @@ from llamalab.model.families import config_from, file_shapes, read_config
 from llamalab.model.weights import Shapes
 from llamalab.sizing.presets import PRESETS, SHAPES, spelled_out
 from llamalab.sizing.shapes import Shape, config_of, shape_of
-from llamalab.sources import hub, remote
+from llamalab.sources import remote
+from llamalab.sources.addresses import Address, parse_address
 from llamalab.sources.hf_config import HFConfig
 from llamalab.sources.hf_json import is_json, read_json
 from llamalab.sources.locating import converted_path
@@ -47,7 +48,7 @@ def outline_of(source: MemorySource, convert: bool = False) -> Outline:
         return _of_shape("your shape", source)
     if isinstance(source, str) and not os.path.exists(source) and (name := spelled_out(source)):
         return _of_preset(name)
-    if address := hub.parse_address(source):
+    if address := parse_address(source):
         if address.file.lower().endswith(".gguf"):
             if not downloaded_path(address).is_file():
                 return _of_remote_gguf(address)
@@ -107,7 +108,7 @@ def _of_file(file: GGUFFile) -> Outline:
     return _of_gguf(Metadata(file.metadata, file.path.name), shapes, stored, lambda: read_config(file))
 
 
-def _of_remote_gguf(address: hub.Address) -> Outline:
+def _of_remote_gguf(address: Address) -> Outline:
     metadata, entries, factors = remote.read_gguf(address)
     if unknown := {type_name(entry) for entry in entries.values()} - BLOCKS.keys():
         raise LlamalabError(f"{address} has tensors of {min(unknown)}, a type whose size is not known.")

@@ -21,7 +21,7 @@ from llamalab.files.tensor import from_array
 from llamalab.files.writer import Contents, Pending, typed
 from llamalab.model.families import config_from
 from llamalab.model.families.lazy import LazyTensor
-from llamalab.sources import hub
+from llamalab.sources.addresses import NAME
 from llamalab.sources.hf_config import HFConfig, gguf_advice
 from llamalab.sources.hf_json import read_json
 from llamalab.sources.hf_tensors import gguf_tensors, is_part_of_text_model
@@ -38,7 +38,7 @@ class StoredTensor(NamedTuple):
 
 def shard_names(folder: Path) -> list[str]:
     shards = read_json(folder / INDEX, optional=True).section("weight_map").values.values()
-    if not all(isinstance(name, str) and re.fullmatch(hub.NAME, name) for name in shards):
+    if not all(isinstance(name, str) and re.fullmatch(NAME, name) for name in shards):
         raise LlamalabError(f"{folder / INDEX} must name files in its own folder.")
     return sorted(set(shards))
 

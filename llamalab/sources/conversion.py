@@ -12,7 +12,7 @@ from llamalab.files.keys import checked_changes
 from llamalab.files.reader import open_gguf
 from llamalab.files.writer import Contents, checked_dtype, write
 from llamalab.model.key_changes import safe_changes
-from llamalab.sources import hub
+from llamalab.sources.addresses import parse_address
 from llamalab.sources.checkpoint import Checkpoint
 from llamalab.sources.hf_download import downloaded_checkpoint
 from llamalab.sources.locating import gguf_path
@@ -49,7 +49,7 @@ def convert(
     def from_checkpoint(checkpoint: Checkpoint) -> Path:
         return write_changed(checkpoint.contents(), dtype or checkpoint.dtype())
 
-    address = hub.parse_address(source)
+    address = parse_address(source)
     if address and not address.file:
         with workshop(target, keep=False) as folder, downloaded_checkpoint(address, folder) as checkpoint:
             return from_checkpoint(checkpoint)

@@ -9,9 +9,11 @@ from pathlib import Path
 from llamalab._errors import LlamalabError
 from llamalab.files.disk import DiskError
 from llamalab.sources import hub
+from llamalab.sources.addresses import Address
 from llamalab.sources.checkpoint import INDEX, WEIGHTS, Checkpoint, shard_names
 from llamalab.sources.hf_config import gguf_advice
 from llamalab.sources.hf_tokenizer import NAMED_TEMPLATES
+from llamalab.sources.storage import folder_for_commit
 
 OPTIONAL_FILES = (
     "tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "chat_template.jinja",
@@ -20,8 +22,13 @@ OPTIONAL_FILES = (
 
 
 @contextmanager
-def downloaded_checkpoint(address: hub.Address, folder: Path) -> Iterator[Checkpoint]:
-    """`folder` is ours, so an error about a file in it names the file's place on the Hub."""
+def downloaded_checkpoint(address: Address, workshop: Path) -> Iterator[Checkpoint]:
+    """`workshop` is ours, so an error about a file in it names the file's place on the Hub."""
+    try:
+        address = hub.pinned(address._replace(file="config.json"))._replace(file="")
+    except hub.MissingFileError as error:
+        raise hub.no_checkpoint(address, error) from None
+    folder = folder_for_commit(workshop, address.commit)
     try:
         yield _download(address, folder)
     except (hub.DownloadError, DiskError):
@@ -32,16 +39,13 @@ def downloaded_checkpoint(address: hub.Address, folder: Path) -> Iterator[Checkp
         raise LlamalabError(message) from None
 
 
-def _download(address: hub.Address, folder: Path) -> Checkpoint:
+def _download(address: Address, folder: Path) -> Checkpoint:
     """The small files come first, so that a model that cannot convert is refused before its weights."""
 
     def fetch(name: str) -> None:
         hub.download(address._replace(file=name), folder)
 
-    try:
-        fetch("config.json")
-    except hub.MissingFileError as error:
-        raise hub.no_checkpoint(address.repository, error) from None
+    fetch("config.json")
     checkpoint = Checkpoint(folder, address.repository.partition("/")[2])
     try:
         fetch("tokenizer.json")

@@ -1,39 +1,25 @@
 """Files from the Hugging Face Hub, with errors that say what went wrong."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any
 
 from llamalab._display import in_notebook, notebook_bar, printable
 from llamalab._errors import LlamalabError, brief
 from llamalab._interrupts import uninterrupted
 from llamalab.files.disk import require_disk
+from llamalab.sources.addresses import Address
 
-PREFIX = "hf://"
 SECONDS_TO_ANSWER, SECONDS_WHEN_BUSY = 10, 60
-NAME = r"\w[\w.-]*"
-ADDRESS = re.compile(rf"hf://({NAME}/{NAME})((?:/\w[\w.+ ()=,@-]*)*)/?")
-WEB_PAGE = re.compile(
-    rf"https?://(?:huggingface|hf)\.co/({NAME}/{NAME})(?:/\w+/main(/[\w./-]+)?)?/?(?:\?.*)?"
-)
 BUSY = (408, 429, 500, 502, 503, 504)  # the statuses on which the Hub's client tries again
 OFFLINE_ADVICE = (
     'or supply a file: llamalab.load("model.gguf"), or `llamalab run model.gguf`. '
     "LLAMALAB_HOME can also point at a copy of another machine's model folder."
 )
-
-
-class Address(NamedTuple):
-    repository: str
-    file: str = ""
-
-    def __str__(self) -> str:
-        return f"{PREFIX}{self.repository}/{self.file}".rstrip("/")
 
 
 class DownloadError(LlamalabError):
@@ -44,37 +30,31 @@ class MissingFileError(LlamalabError):
     """The repository exists, and the file does not."""
 
 
-def parse_address(source: object) -> Address | None:
-    """The address that `source` spells, or None if it is not meant as one."""
-    if isinstance(source, str) and source.startswith(("http://", "https://")):
-        page = WEB_PAGE.fullmatch(source)
-        address = f"{PREFIX}{page[1]}{page[2] or ''}" if page else f"{PREFIX}owner/repo/file.gguf"
-        raise LlamalabError(f"A web address cannot be loaded. For the Hub, write {address}")
-    if not isinstance(source, str) or not source.startswith(PREFIX):
-        return None
-    if not (match := ADDRESS.fullmatch(source)):
-        raise LlamalabError(f"{brief(source)} is not like hf://owner/repo or hf://owner/repo/file.gguf.")
-    return Address(match[1], match[2].lstrip("/"))
-
-
-def require_prefix(path: Path) -> None:
-    """transformers and llama.cpp take a bare "owner/repo" or "owner/repo:Q4_K_M", which to us is a path."""
-    name, _, recipe = path.as_posix().partition(":")
-    match = ADDRESS.fullmatch(f"{PREFIX}{name}/FILE.gguf" if recipe else PREFIX + name)
-    if match and not match[1].lower().endswith(".gguf") and not os.path.exists(path.parts[0]):
-        raise LlamalabError(f"{path} does not exist. If it is on the Hub, write {match[0]}")
+def pinned(address: Address) -> Address:
+    """The address of this file at the present commit, so that later requests see the same repository."""
+    commit = _describe(address).commit_hash or ""
+    return address._replace(commit=commit) if re.fullmatch("[0-9a-f]{40,64}", commit) else address
 
 
 def size_of(address: Address) -> int:
+    return _describe(address).size or 0
+
+
+def _describe(address: Address) -> Any:
     """The client's retries take half a minute, so they are not spent on a Hub that is out of reach."""
     with _explained(address) as client:
-        ask = partial(client.get_hf_file_metadata, client.hf_hub_url(*address))
+        ask = partial(client.get_hf_file_metadata, client.hf_hub_url(**_arguments(address)))
         try:
-            return ask(timeout=SECONDS_TO_ANSWER).size or 0
+            return ask(timeout=SECONDS_TO_ANSWER)
         except Exception as error:
             if not _is_busy(error):
                 raise
-        return ask(timeout=SECONDS_WHEN_BUSY, retry_on_errors=True).size or 0
+        return ask(timeout=SECONDS_WHEN_BUSY, retry_on_errors=True)
+
+
+def _arguments(address: Address) -> dict[str, str]:
+    revision = address.commit or address.revision or "main"
+    return {"repo_id": address.repository, "filename": address.file, "revision": revision}
 
 
 def _is_busy(error: Exception) -> bool:
@@ -89,7 +69,7 @@ def download(address: Address, folder: Path) -> Path:
     require_disk(folder, 0 if (folder / address.file).exists() else size_of(address))
     with _explained(address) as client:
         bar = notebook_bar if in_notebook() and not client.utils.are_progress_bars_disabled() else None
-        fetch = partial(client.hf_hub_download, *address, local_dir=folder, tqdm_class=bar)
+        fetch = partial(client.hf_hub_download, **_arguments(address), local_dir=folder, tqdm_class=bar)
         try:
             return Path(fetch())
         except client.errors.HfHubHTTPError as error:
@@ -105,7 +85,7 @@ def read_range(address: Address, start: int, stop: int) -> bytes:
     with _explained(address) as client:
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
-        url = client.hf_hub_url(*address)
+        url = client.hf_hub_url(**_arguments(address))
         headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         with http_stream_backoff(
             "GET", url, headers=headers, timeout=SECONDS_WHEN_BUSY, follow_redirects=True
@@ -121,10 +101,9 @@ def read_range(address: Address, start: int, stop: int) -> bytes:
             return bytes(data[: stop - start])
 
 
-def no_checkpoint(repository: str, error: MissingFileError) -> LlamalabError:
-    return LlamalabError(
-        f"{error} If the repository holds GGUF files, name one: {PREFIX}{repository}/FILE.gguf."
-    )
+def no_checkpoint(address: Address, error: MissingFileError) -> LlamalabError:
+    example = address._replace(file="FILE.gguf")
+    return LlamalabError(f"{error} If the repository holds GGUF files, name one: {example}.")
 
 
 @contextmanager
@@ -151,7 +130,7 @@ def _explained(address: Address) -> Iterator[ModuleType]:
 def _explanation(address: Address, error: BaseException) -> LlamalabError:
     from huggingface_hub import constants, errors
 
-    page = f"{PREFIX}{address.repository}"
+    page = address._replace(file="")
     if isinstance(error, errors.GatedRepoError):
         return DownloadError(
             f"{page} is gated. Accept its licence at https://huggingface.co/{address.repository}, "
@@ -161,6 +140,9 @@ def _explanation(address: Address, error: BaseException) -> LlamalabError:
         return DownloadError(
             f"{page} was not found: it does not exist, or is private. Check the spelling, or set HF_TOKEN."
         )
+    if isinstance(error, errors.RevisionNotFoundError):
+        revision = _arguments(address)["revision"]
+        return DownloadError(f"{Address(address.repository)} has no branch, tag or commit {brief(revision)}.")
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return MissingFileError(f"{page} has no file {address.file}.")
     if not isinstance(error, errors.HfHubHTTPError):

@@ -10,23 +10,26 @@ from llamalab.files.reader import part_names, type_name
 from llamalab.files.tensor import Tensor
 from llamalab.rope.from_gguf import FACTOR_TENSORS
 from llamalab.sources import hub
+from llamalab.sources.addresses import Address
 from llamalab.sources.hf_json import MAX_BYTES, decode_text, parse_json
 
 FIRST_REQUEST_BYTES = 2**20
 
 
-def read_config(address: hub.Address) -> Metadata:
+def read_config(address: Address) -> Metadata:
     file = address.file if address.file.endswith(".json") else f"{address.file}/config.json".lstrip("/")
     config = address._replace(file=file)
     try:
+        config = hub.pinned(config)
         size = min(hub.size_of(config) or MAX_BYTES, MAX_BYTES)
     except hub.MissingFileError as error:
-        raise error if address.file else hub.no_checkpoint(address.repository, error) from None
+        raise error if address.file else hub.no_checkpoint(address, error) from None
     return parse_json(decode_text(hub.read_range(config, 0, size), str(config)), str(config))
 
 
-def read_gguf(address: hub.Address) -> tuple[Metadata, dict[str, TensorEntry], dict[str, Tensor]]:
+def read_gguf(address: Address) -> tuple[Metadata, dict[str, TensorEntry], dict[str, Tensor]]:
     """The keys, every tensor's entry, and the few bytes of any RoPE tensors."""
+    address = hub.pinned(address)
     parts = [address._replace(file=name) for name in part_names(address.file)]
     headers = [_read_header(part) for part in parts]
     tensors = {}
@@ -44,7 +47,7 @@ def read_gguf(address: hub.Address) -> tuple[Metadata, dict[str, TensorEntry], d
     return Metadata(headers[0].metadata, str(address)), entries, tensors
 
 
-def _read_header(address: hub.Address) -> Header:
+def _read_header(address: Address) -> Header:
     """Nothing says how long a header is, so ask for more until it parses."""
     size, data = min(hub.size_of(address), MAX_HEADER_BYTES), b""
     while True:

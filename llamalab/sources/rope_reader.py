@@ -11,7 +11,8 @@ from llamalab.files.tensor import Tensor
 from llamalab.model.families import ARCHITECTURES
 from llamalab.rope.from_config import rope_from_config
 from llamalab.rope.from_gguf import rope_from_gguf, unknown_rope_keys
-from llamalab.sources import hub, remote
+from llamalab.sources import remote
+from llamalab.sources.addresses import parse_address
 from llamalab.sources.hf_json import is_json, read_json
 from llamalab.sources.paths import downloaded_path, only_gguf
 
@@ -29,7 +30,7 @@ def read_rope(source: str | os.PathLike[str]) -> rope.Settings:
 
 def read_all_ropes(source: str | os.PathLike[str]) -> rope.Settings:
     """`read_rope`, for a caller that goes on to use `.layers`."""
-    if address := hub.parse_address(source):
+    if address := parse_address(source):
         if not address.file.lower().endswith(".gguf"):
             return rope_from_config(remote.read_config(address))
         if not downloaded_path(address).is_file():

@@ -13,6 +13,8 @@ from llamalab._interrupts import uninterrupted
 from llamalab.files.disk import writing_in
 
 SHELVES = ("models", "downloads", "converted")  # all that we make in `home()`
+ANY_GGUF = "*.[gG][gG][uU][fF]"
+USE_ANOTHER_HOME = "Set LLAMALAB_HOME to another folder for models."
 
 
 def home() -> Path:
@@ -33,7 +35,7 @@ def made_once(target: Path, make: Callable[[Path], Path]) -> Path:
     folder may be read-only.
     """
     if not os.path.isfile(target):
-        with workshop(target, "Set LLAMALAB_HOME to another folder for models.") as folder:
+        with workshop(target, USE_ANOTHER_HOME) as folder:
             if not target.is_file():
                 make(folder).replace(target)
     return target
@@ -72,6 +74,15 @@ def workshop(target: Path, advice: str = "", *, keep: bool = True) -> Iterator[P
                     Path(lock.lock_file).unlink()
 
 
+def folder_for_commit(workshop: Path, commit: str) -> Path:
+    """Where one commit's files are downloaded to. What an earlier try got from another commit is deleted."""
+    folder = workshop / f"commit-{commit[:12]}"
+    if not folder.exists():
+        shutil.rmtree(workshop)
+        folder.mkdir(parents=True)
+    return folder
+
+
 def _clear_half_files(folder: Path) -> None:
     """A process that is killed leaves these, ours and the Hub client's, and neither is ever resumed."""
     for leftover in [*folder.glob(".*.partial"), *folder.rglob("*.incomplete")]:
@@ -83,7 +94,7 @@ def sweep() -> list[Path]:
     with uninterrupted():
         from filelock import FileLock
 
-    for path in _on_shelves(".lock"):
+    for path in _on_shelves(f".{ANY_GGUF}.lock"):
         target, folder = path.with_name(path.stem[1:]), path.with_suffix(".work")
         with suppress(OSError):  # read-only, or locked: filelock's Timeout is an OSError
             with FileLock(path, timeout=0):
@@ -92,12 +103,16 @@ def sweep() -> list[Path]:
                     shutil.rmtree(folder, ignore_errors=True)
             if not folder.exists():
                 path.unlink(missing_ok=True)
-    return _on_shelves(".work")
+    return _on_shelves(f".{ANY_GGUF}.work")
 
 
-def _on_shelves(suffix: str) -> list[Path]:
-    """Our own hidden files, but not the Hub client's, which are inside a workshop."""
-    found = [path for shelf in SHELVES for path in (home() / shelf).rglob(f".*.[gG][gG][uU][fF]{suffix}")]
+def stored_models() -> list[Path]:
+    return _on_shelves(ANY_GGUF)
+
+
+def _on_shelves(pattern: str) -> list[Path]:
+    """Our own files, but not the Hub client's, which are inside a workshop."""
+    found = [path for shelf in SHELVES for path in (home() / shelf).rglob(pattern)]
     return sorted(path for path in found if not any(parent.match(".*.work") for parent in path.parents))
 
 

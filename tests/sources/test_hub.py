@@ -11,6 +11,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
+from urllib.parse import unquote
 
 import huggingface_hub.constants
 import pytest
@@ -21,7 +23,7 @@ from llamalab import exercises
 from llamalab.cli import main
 from llamalab.measure import memory_table
 from llamalab.sources import remote
-from llamalab.sources.locating import DEFAULT_MODEL, EXTRA_MODELS
+from llamalab.sources.locating import DEFAULT_MODEL, EXTRA_MODELS, gguf_path
 from tests.support import DATA, distance, expected, public, python, refused, tiny_path
 
 FETCHED = "models/HuggingFaceTB/SmolLM2-135M-Instruct.gguf"
@@ -30,24 +32,31 @@ LOAD = "import llamalab; print(llamalab.load(backend='numpy').config.blocks)"
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        repository, _, name = self.path[1:].partition("/resolve/main/")
-        folder = self.server.repositories.get(repository)
+        repository, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = map(unquote, rest.partition("/"))
+        branches = {"main": self.server.repositories.get(repository)} | self.server.branches
+        folder = branches.get(revision) or self.server.commits.get(revision)
         if mishaps := self.server.mishaps[self.command]:
             status, headers = mishaps.pop(0)
             return self.answer(status, headers) if status else self.rfile.read(1)  # until the client has gone
         if repository == "some/gated":
             return self.answer(403, {"X-Error-Code": "GatedRepo"})
-        if folder is None:
+        if branches["main"] is None:
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        if folder is None:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        commit = hashlib.sha1(bytes(folder)).hexdigest()  # each folder stands for one commit
+        self.server.commits[commit] = folder
         if not (folder / name).is_file():
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
         data = (folder / name).read_bytes()
-        headers = {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": "a" * 40}
+        headers = {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": commit}
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             data = data[int(span[1]) : int(span[2] or len(data)) + 1]
         self.answer(206 if span else 200, headers, len(data))
         if self.command == "GET":
             self.server.sent.append((name, len(data)))
+            self.server.repositories |= self.server.pushed_after.pop(name, {})
             if name == self.server.stall_on:
                 self.wfile.write(data[:1000])
                 self.server.stalled.set()
@@ -87,6 +96,8 @@ def hub(home, monkeypatch):
             "some/shards": DATA / "odd",
             "some/ggufs": DATA / "tiny",
         }
+        server.branches, server.commits = {}, {}
+        server.pushed_after = {}  # {a file's name: the repositories that change once it has been sent}
         server.sent, server.stall_on, server.stalled = [], None, threading.Event()
         server.mishaps = {"HEAD": [], "GET": []}  # (status, headers) for the next requests; None is silence
         point_at(server.server_port, monkeypatch)
@@ -198,6 +209,7 @@ def test_an_error_names_the_hubs_file_and_leaves_nothing(hub, home, tmp_path, na
     [
         "some/shards",
         "some/ggufs/phi3.gguf",
+        "some/shards@main",
         "https://huggingface.co/some/shards/tree/main",
         "https://huggingface.co/some/ggufs/resolve/main/phi3.gguf?download=true",
     ],
@@ -238,6 +250,77 @@ def test_a_split_file(hub):
     assert len(llamalab.load(address, backend="numpy").file.parts) == 2
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_a_commit_during_a_download_is_not_mixed_in(hub, name):
+    hub.pushed_after[name] = {DEFAULT_MODEL.repository: DATA / "safetensors/qwen3"}
+    ids, logits = expected("qwen2")
+    assert distance(llamalab.load(backend="numpy").logits(ids), logits) < 1e-4
+    assert not hub.pushed_after
+
+
+def test_what_a_failed_try_got_is_used_only_for_the_same_commit(hub, tmp_path, monkeypatch):
+    def interrupted_load():
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("llamalab.files.writer.write", Mock(side_effect=KeyboardInterrupt))
+            llamalab.load()
+
+    interrupted_load()
+    interrupted_load()
+    assert [name for name, _ in hub.sent].count("model.safetensors") == 1
+    newer = shutil.copytree(DATA / "safetensors/qwen2", tmp_path / "newer")
+    (newer / "chat_template.jinja").unlink()
+    hub.repositories[DEFAULT_MODEL.repository] = newer
+    assert llamalab.load(backend="numpy").tokenizer.chat_template is None
+
+
+def test_the_parts_of_a_split_file_are_of_one_commit(hub, home, tmp_path):
+    names = [f"m-0000{n}-of-00002.gguf" for n in (1, 2)]
+    for commit in ("old", "new"):
+        (tmp_path / commit).mkdir()
+        for name in names:
+            (tmp_path / commit / name).write_bytes(tiny_path().read_bytes() + commit.encode())
+
+    def commits():
+        first = gguf_path(f"hf://some/split/{names[0]}")
+        return [first.with_name(name).read_bytes()[-3:] for name in names]
+
+    hub.repositories["some/split"] = tmp_path / "old"
+    hub.pushed_after[names[0]] = {"some/split": tmp_path / "new"}
+    assert commits() == [b"old", b"old"]
+    (home / "downloads/some/split" / names[1]).unlink()
+    assert commits() == [b"new", b"new"]
+
+
+def test_a_header_is_read_from_one_commit(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_REQUEST_BYTES", 1000)
+    shutil.copy(tiny_path("phi3"), tmp_path / "llama3-scaled.gguf")
+    hub.pushed_after["llama3-scaled.gguf"] = {"some/ggufs": tmp_path}
+    settings = llamalab.read_rope("hf://some/ggufs/llama3-scaled.gguf")
+    assert settings == llamalab.read_rope(tiny_path("llama3-scaled"))
+
+
+@pytest.mark.parametrize(
+    ("revision", "spelt"), [("v2", "v2"), ("refs/pr/3", "refs/pr/3"), ("try/this", "try%2Fthis")]
+)
+def test_each_revision_is_a_model_of_its_own(hub, home, tmp_path, revision, spelt):
+    branch = hub.branches[revision] = shutil.copytree(DATA / "safetensors/qwen3", tmp_path / "branch")
+    shutil.copy(tiny_path("phi3"), branch / "llama2.gguf")
+    architectures = {
+        "hf://some/ggufs/llama2.gguf": "llama",
+        f"hf://models/some/ggufs@{spelt}/llama2.gguf": "phi3",
+        f"hf://{DEFAULT_MODEL.repository}": "qwen2",
+        f"hf://models/{DEFAULT_MODEL.repository}@main": "qwen2",
+        f"hf://{DEFAULT_MODEL.repository}@{spelt}": "qwen3",
+    }
+    assert llamalab.read_rope(f"hf://some/shards@{spelt}") == llamalab.read_rope(branch)
+    for _ in ("with the Hub", "without it"):
+        assert main(["fetch", *architectures]) == 0
+        for address, architecture in architectures.items():
+            assert llamalab.load(address, backend="numpy").config.architecture == architecture
+        assert len(kept(home)) == 4
+        hub.repositories.clear()
+
+
 def test_read_rope_fetches_no_weights(hub, home, monkeypatch):
     assert llamalab.read_rope("hf://some/shards") == llamalab.read_rope(DATA / "odd")
     assert [name for name, _ in hub.sent] == ["config.json"]
@@ -264,6 +347,9 @@ def test_counting_memory_fetches_no_weights(hub, home, monkeypatch):
         ("hf://some/typo", "does not exist"),
         ("hf://some/ggufs/absent.gguf", "has no file absent.gguf"),
         ("hf://some/ggufs", "no file config.json.*FILE.gguf"),
+        ("hf://some/shards@typo", "no branch, tag or commit 'typo'"),
+        ("hf://some/shards@..", "not like hf://owner/repo"),
+        ("hf://datasets/some/shards", "dataset, not a model"),
         ("hf://some", "not like hf://owner/repo"),
         ("hf://some/ggufs/../../x.gguf", "not like hf://owner/repo"),
         ("https://127.0.0.1/x.gguf", "write hf://"),
@@ -365,6 +451,39 @@ def test_fetch_finds_a_copy_that_was_cut_short(hub, home, capsys):
     assert main(["fetch"]) == 1
     printed = capsys.readouterr()
     assert re.search("incomplete.*delete it", printed.err) and not printed.out
+
+
+def test_fetch_finds_another_model_in_the_default_ones_place(hub, home, capsys):
+    (home / FETCHED).parent.mkdir(parents=True)
+    shutil.copy(tiny_path(), home / FETCHED)
+    assert main(["fetch"]) == 1
+    assert re.search("not the default model.*delete it", capsys.readouterr().err)
+
+
+@pytest.mark.default_model
+def test_fetch_finds_one_changed_byte_in_the_default_model(default_model, hub, home, capsys):
+    (home / FETCHED).parent.mkdir(parents=True)
+    shutil.copy(default_model.file.path, home / FETCHED)
+    assert main(["fetch"]) == 0
+    with (home / FETCHED).open("r+b") as stream:
+        stream.seek(100_000_000)
+        changed = bytes([stream.read(1)[0] ^ 1])
+        stream.seek(-1, os.SEEK_CUR)
+        stream.write(changed)
+    assert main(["fetch"]) == 1
+    assert re.search("damaged.*delete it", capsys.readouterr().err)
+    (home / FETCHED).unlink()
+
+
+@pytest.mark.parametrize("name", [FETCHED, "downloads/some/ggufs/phi3.gguf"])
+def test_doctor_finds_a_model_that_was_cut_short(hub, home, capsys, monkeypatch, name):
+    for check in ("_cpu", "_gpu"):
+        monkeypatch.setattr(f"llamalab.cli.doctor.{check}", lambda: ("ok", "not tried"))
+    assert main(["fetch", "hf://some/ggufs/phi3.gguf"]) == main(["doctor"]) == 0
+    (home / name).write_bytes((home / name).read_bytes()[:-1000])
+    assert main(["doctor"]) == 1
+    report = capsys.readouterr().out
+    assert re.search("models +BROKEN.*incomplete", report) and str((home / name).parent) in report
 
 
 @pytest.mark.parametrize("model", ["some/shards", "hf://some", "model.gguf"])
