@@ -188,7 +188,11 @@ def test_a_refusal_keeps_its_explanation(hub, impatient, method, status, message
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("config.json", '{"model_type": "gemma3_text"}', "^hf://some/odd/config.json .*architecture gemma3"),
+        (
+            "config.json",
+            '{"model_type": "qwen3", "quantization": 4}',
+            "^hf://some/odd/config.json .*GGUF file",
+        ),
         ("config.json", '{"model_type": "falcon"}', "^hf://some/odd/config.json .*even from a GGUF"),
         ("model.safetensors", "x" * 5000, "^hf://some/odd/model.safetensors is incomplete"),
         ("model.safetensors", None, "no file model.safetensors.*architecture qwen2"),

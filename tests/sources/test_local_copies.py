@@ -17,7 +17,7 @@ IDS, LOGITS = expected("llama3-scaled")
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("llamalab.sources.local_copies.SECONDS_TO_SETTLE", 0, raising=False)
+    monkeypatch.setattr("llamalab.sources.local_copies.SECONDS_TO_SETTLE", 0)
     return shutil.copytree(DATA / "safetensors/llama3-scaled", tmp_path / "checkpoint")
 
 
@@ -54,12 +54,12 @@ def make_read_only(home, monkeypatch):
         monkeypatch.setattr(os, name, guarded(getattr(os, name)))
 
 
-def as_earlier_releases_stored_it(home, folder):
+def as_earlier_releases_stored_it(home, folder, release="0.2.0"):
     files = sorted(path for path in folder.resolve().iterdir())
     state = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     copy = home / "converted" / f"checkpoint-{hashlib.sha256(repr(state).encode()).hexdigest()[:12]}.gguf"
     copy.parent.mkdir(parents=True)
-    return shutil.copy(DATA / "stored/0.1.0/models/tests/llama3-scaled.gguf", copy)
+    return shutil.copy(DATA / "stored" / release / "models/tests/llama3-scaled.gguf", copy)
 
 
 def test_touching_a_folder_does_not_convert_it_again(home, folder):
@@ -116,11 +116,25 @@ def test_an_earlier_releases_copy_is_replaced(home, folder):
     assert [load(folder).file.path] == copies(home) != [earlier]
 
 
-def test_an_earlier_releases_copy_opens_in_a_read_only_folder_unless_stale(home, folder, monkeypatch):
-    earlier = as_earlier_releases_stored_it(home, folder)
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_an_earlier_releases_copy_opens_in_a_read_only_folder_unless_stale(
+    home, folder, monkeypatch, release
+):
+    earlier = as_earlier_releases_stored_it(home, folder, release)
     make_read_only(home, monkeypatch)
     model = load(folder)
     assert model.file.path == earlier and distance(model.logits(IDS), LOGITS) < 1e-4
     zero_some_weights(folder)
     with refused("Cannot write in"):
         load(folder)
+
+
+@pytest.mark.parametrize("stored", sorted((DATA / "stored").iterdir()), ids=lambda stored: stored.name)
+def test_each_releases_model_folder_opens_when_it_is_read_only(home, monkeypatch, stored):
+    shutil.copytree(stored, home)
+    make_read_only(home, monkeypatch)
+    sources = ["hf://tests/llama3-scaled"]
+    if (stored / "converted").exists():
+        sources.append(DATA / "safetensors/llama3-scaled")
+    for source in sources:
+        assert distance(load(source).logits(IDS), LOGITS) < 1e-4
