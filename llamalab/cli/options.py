@@ -2,9 +2,14 @@
 
 import argparse
 import inspect
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 from llamalab._display import typed_tokens
+from llamalab._errors import LlamalabError, as_path
+
+PICTURES = (".png", ".svg", ".pdf")
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +25,20 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 def token_count(text: str, least: int = 1) -> int:
     """The value of --context, such as 8192 or 32k."""
     return typed_tokens("--context", text, "--context 32k", least=least)
+
+
+def output_path(text: str, endings: tuple[str, ...], force: bool) -> Path:
+    """A file to write, whose ending chooses its format."""
+    target = as_path(text)
+    if target.suffix.lower() not in endings:
+        raise LlamalabError(
+            f"The name of the output must end in one of {', '.join(endings)}, and {target} does not."
+        )
+    if os.path.isdir(target):
+        raise LlamalabError(f"{target} is a folder. Name a file to write.")
+    if os.path.exists(target) and not force:
+        raise LlamalabError(f"{target} exists. Choose another name, or replace it with --force.")
+    return target
 
 
 def add_settings(

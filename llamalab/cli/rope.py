@@ -3,20 +3,20 @@
 import argparse
 import csv
 import io
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from llamalab._display import csv_text, printable, text_table
-from llamalab._errors import LlamalabError, as_path
+from llamalab.cli.options import PICTURES, output_path
 from llamalab.files.disk import atomic
+from llamalab.rope.sections import sections_text
 from llamalab.sizing.presets import ROPES
 
 if TYPE_CHECKING:
     from llamalab.plots.rope_curves import Curve
 
-FORMATS = (".png", ".svg", ".pdf", ".html", ".csv")
-COLUMNS = "model head_size rotated_size theta magnitude pair divisor frequency wavelength layer_type"
+FORMATS = (*PICTURES, ".html", ".csv")
+COLUMNS = "model head_size rotated_size theta magnitude pair divisor frequency wavelength layer_type axis"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,15 +52,8 @@ def execute(arguments: argparse.Namespace) -> None:
     from llamalab.plots.rope import overlay
     from llamalab.plots.rope_curves import curves_of
 
-    target = None if arguments.output in (None, "-") else as_path(arguments.output)
-    if target and target.suffix.lower() not in FORMATS:
-        raise LlamalabError(
-            f"The name of the output must end in one of {', '.join(FORMATS)}, and {target} does not."
-        )
-    if target and os.path.isdir(target):
-        raise LlamalabError(f"{target} is a folder. Name a file to write.")
-    if target and os.path.exists(target) and not arguments.force:
-        raise LlamalabError(f"{target} exists. Choose another name, or replace it with --force.")
+    is_file = arguments.output not in (None, "-")
+    target = output_path(arguments.output, FORMATS, arguments.force) if is_file else None
     curves = curves_of(arguments.models or [ROPES], arguments.context)
     if arguments.output == "-":
         print(_as_csv(curves), end="")
@@ -84,7 +77,17 @@ def _as_table(curves: Sequence["Curve"]) -> str:
     from llamalab.plots.rope_curves import amount, scheme_text
 
     rows: list[Sequence[object]] = [
-        ("model", "head", "pairs", "theta", "context", "scaling", "wavelengths (tokens)", "layers")
+        (
+            "model",
+            "head",
+            "pairs",
+            "theta",
+            "context",
+            "scaling",
+            "wavelengths (tokens)",
+            "layers",
+            "M-RoPE pairs",
+        )
     ]
     for curve in curves:
         settings, lengths = curve.settings, curve.wavelength[curve.turns]
@@ -100,9 +103,11 @@ def _as_table(curves: Sequence["Curve"]) -> str:
                 scheme_text(settings),
                 span,
                 curve.layer_type,
+                sections_text(settings.sections) if settings.sections else "",
             )
         )
-    return text_table(rows if any(curve.layer_type for curve in curves) else [row[:-1] for row in rows])
+    filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return text_table(list(zip(*filled, strict=True)))
 
 
 def _as_csv(curves: Sequence["Curve"]) -> str:
@@ -115,5 +120,6 @@ def _as_csv(curves: Sequence["Curve"]) -> str:
         shared = name, settings.head_size, settings.rotated_size, settings.theta, settings.scaling.magnitude
         columns = (values.tolist() for values in (curve.divisor, curve.frequency, curve.wavelength))
         kind = csv_text(settings.layer_type)
-        writer.writerows((*shared, pair, *row, kind) for pair, row in enumerate(zip(*columns, strict=True)))
+        for pair, row in enumerate(zip(*columns, strict=True)):
+            writer.writerow((*shared, pair, *row, kind, settings.sections[pair] if settings.sections else ""))
     return stream.getvalue()

@@ -95,7 +95,7 @@ def nearest_key(key: str, architecture: str, present: Collection[str], loosely: 
 
 
 def _standard_names(architecture: str) -> list[str]:
-    names = [*standard_types(), *_constants(gguf.Keys)]
+    names = [*standard_types(), *_constants(gguf.Keys), "tokenizer.llamalab.{name}"]
     return [name.replace(ANY_ARCHITECTURE, architecture) for name in dict.fromkeys(names)]
 
 

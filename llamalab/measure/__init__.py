@@ -7,7 +7,7 @@ from llamalab.measure.features import feature_speeds
 from llamalab.measure.layouts import compare_layouts
 from llamalab.measure.limits import roofline
 from llamalab.measure.operations import time_by_operation
-from llamalab.measure.quality import compare_models, perplexity
+from llamalab.measure.quality import compare_models, loss_by_position, perplexity
 from llamalab.measure.random_models import random_model
 from llamalab.sizing.accounting import memory_table
 from llamalab.sizing.presets import SHAPES
@@ -23,6 +23,7 @@ __all__ = [
     "compare_traces",
     "feature_speeds",
     "gpu_figures",
+    "loss_by_position",
     "memory_table",
     "perplexity",
     "random_model",

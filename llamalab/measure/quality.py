@@ -61,11 +61,17 @@ class Mean:
 
 @dataclass
 class Score:
-    """One model's means over the tokens. The last two compare it with a reference."""
+    """One model's means over the tokens. `kl` and `same_top` compare it with a reference."""
 
+    position_sums: np.ndarray  # the losses at each position of a window but the first, added over windows
+    position_counts: np.ndarray  # how many windows reach each of those positions
     loss: Mean = field(default_factory=Mean)  # the negative log-probability of the token that came
     kl: Mean = field(default_factory=Mean)
     same_top: Mean = field(default_factory=Mean)
+
+    @property
+    def loss_by_position(self) -> np.ndarray:
+        return self.position_sums / self.position_counts
 
     @property
     def perplexity(self) -> Estimate:
@@ -111,6 +117,14 @@ def perplexity(model: Model, text: str | Ids, *, context: int = DEFAULT_WINDOW) 
     return score([model], text, context)[0].perplexity.value
 
 
+def loss_by_position(model: Model, text: str | Ids, *, context: int) -> np.ndarray:
+    """The mean loss, in nats, at each position of `perplexity`'s windows but the first: (context - 1,).
+
+    Entry i is for the token at position i + 1. A text shorter than `context` gives fewer entries.
+    """
+    return score([model], text, context)[0].loss_by_position
+
+
 def compare_models(
     reference: Model, other: Model, text: str | Ids, *, context: int = DEFAULT_WINDOW
 ) -> ModelComparison:
@@ -122,16 +136,19 @@ def compare_models(
 
 def score(models: Sequence[Model], text: Any, context: int) -> list[Score]:
     """The first model is the reference. They all go through the text in step, so that no logits are kept."""
-    ids, scores = _shared_ids(models, text), [Score() for _ in models]
+    ids = _shared_ids(models, text)
     context = window_length([model.config for model in models], len(ids), context)
     engines = [engine_of(model) for model in models]
     for engine in engines:
         check_length(engine, context, engine.config.context, "A window has")
+    scores = [Score(np.zeros(context - 1), np.zeros(context - 1, int)) for _ in models]
     total = len(ids) - math.ceil(len(ids) / context)
     with progress(desc="Scoring", total=total, unit="token", delay=2) as bar:
         for window in _windows(models[0], ids, context):
+            done = 0
             for targets, logits in predictions(engines, window):
-                _add_scores(scores, [engine.backend for engine in engines], logits, targets)
+                _add_scores(scores, [engine.backend for engine in engines], logits, targets, done)
+                done += len(targets)
                 bar.update(len(targets))
                 del logits  # before the next pass makes more
     return scores
@@ -145,12 +162,15 @@ def window_length(configs: Sequence[Config], tokens: int, context: int) -> int:
 
 
 def _add_scores(
-    scores: list[Score], backends: list[Backend], logits: list[Value], targets: np.ndarray
+    scores: list[Score], backends: list[Backend], logits: list[Value], targets: np.ndarray, done: int
 ) -> None:
-    """Each list has an entry for each model, and the reference comes first."""
+    """Each list has an entry for each model, the reference first. `done` targets came before these."""
+    positions = slice(done, done + len(targets))
     found = [backend.score(rows, targets) for backend, rows in zip(backends, logits, strict=True)]
     for index, (score, backend) in enumerate(zip(scores, backends, strict=True)):
         score.loss.add(-found[index].log_probs)
+        score.position_sums[positions] -= found[index].log_probs
+        score.position_counts[positions] += 1
         if index == 0:
             continue
         score.same_top.add(found[index].best == found[0].best)

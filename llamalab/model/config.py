@@ -11,6 +11,7 @@ from llamalab.backends.operations import Pairing
 from llamalab.files.metadata import Metadata, WatchedKeys, unknown_key
 from llamalab.files.tensor import Tensor
 from llamalab.rope.from_gguf import rope_from_gguf, unknown_rope_keys
+from llamalab.rope.sections import Sections, sections_text
 from llamalab.rope.settings import FULL, SLIDING, NoRope
 from llamalab.rope.spellings import KEY_NAMES
 
@@ -67,6 +68,7 @@ class Config:
     rotated_size: int  # how many values of each head RoPE turns
     use_rope: bool
     sliding_rope: rope.Settings | None  # if the blocks with a window have a RoPE of their own
+    rope_sections: Sections | None = None  # M-RoPE's axis for each pair. Text does not depend on it
     pairing: Pairing = "adjacent"
     qk_norm: bool = False
     norm_eps: float
@@ -78,6 +80,11 @@ class Config:
     logit_softcap: float = 0.0
     experts: Experts | None = None
     deltanet: DeltaNet | None = None
+
+    @property
+    def unscaled_context(self) -> int:
+        """The length that the model was trained on before its RoPE was stretched, if the file says."""
+        return getattr(self.rope_scaling, "original_context", None) or self.trained_context
 
     def __repr__(self) -> str:
         positions = f"theta {self.rope_theta:g}, {self.rope_scaling}" if self.use_rope else "no RoPE"
@@ -91,6 +98,7 @@ class Config:
         values["by_block"] = "\n".join(
             f"{self.by_block.count(block)} × {block}" for block in dict.fromkeys(self.by_block)
         )
+        values["rope_sections"] = self.rope_sections and sections_text(self.rope_sections)
         return html_table("Config", [row for row in values.items() if row[1] is not None])
 
 
@@ -136,6 +144,7 @@ def common_config(metadata: Metadata, tensors: Mapping[str, Tensor], vocabulary:
         rotated_size=main.rotated_size if main else 0,
         use_rope=main is not None,
         sliding_rope=sliding,
+        rope_sections=main.sections if main else None,
         norm_eps=keys.real(
             layer_norm if layer_norm in keys and not main else "attention.layer_norm_rms_epsilon", least=0
         ),

@@ -190,7 +190,7 @@ def _scaling_keys(own: Config, config: Config) -> tuple[dict[str, Any], dict[str
     scaling = config.rope_scaling
     settings = rope.Settings(config.head_size, config.rotated_size, config.rope_theta, scaling)
     keys, arrays = rope_to_gguf(settings, family_of(config).rope_tensors)
-    unscaled_length = getattr(own.rope_scaling, "original_context", None) or own.trained_context
+    unscaled_length = own.unscaled_context
     defaults = {
         "rope.scaling.type": "none",  # some files are scaled unless they say otherwise
         "rope.scaling.original_context_length": own.query_growth[1] if own.query_growth else unscaled_length,

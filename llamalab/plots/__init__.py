@@ -6,6 +6,7 @@ from llamalab.plots.architecture import model_diagram
 from llamalab.plots.diagrams import diagram
 from llamalab.plots.divergence import trace_distance
 from llamalab.plots.inside import attention_map, best_guesses
+from llamalab.plots.losses import loss_by_position
 from llamalab.plots.memory import file_map, memory_bars
 from llamalab.plots.rope import rope_models, rope_schemes
 from llamalab.plots.speed import roofline, time_by_operation
@@ -19,6 +20,7 @@ __all__ = [
     "course_map",
     "diagram",
     "file_map",
+    "loss_by_position",
     "memory_bars",
     "model_diagram",
     "next_tokens",

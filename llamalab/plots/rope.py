@@ -15,7 +15,7 @@ from matplotlib.transforms import ScaledTranslation
 from llamalab import rope
 from llamalab._display import printable
 from llamalab._errors import LlamalabError, brief, number, one_of, whole_number
-from llamalab.drawing.style import COLORS, INK, panel, scaled
+from llamalab.drawing.style import COLORS, INK, PAPER, panel, scaled
 from llamalab.plots.rope_curves import (
     Curve,
     amount,
@@ -28,6 +28,7 @@ from llamalab.plots.rope_curves import (
     usual_schemes,
 )
 from llamalab.plots.tokens import drawable
+from llamalab.rope.sections import AXES
 
 AXIS_LABELS = {
     "wavelength": "wavelength (tokens per turn)",
@@ -50,6 +51,11 @@ OWN_LOOKS: list[dict[str, Any]] = [  # for a model with several RoPEs
     dict(color=COLORS["purple"], marker="x", markersize=3.2),
     dict(color=COLORS["sky"], marker="+", markersize=3.6),
 ]
+AXIS_MARKERS: dict[str, dict[str, Any]] = {
+    "time": dict(marker="o", markersize=4),
+    "height": dict(marker="^", markersize=5, markerfacecolor=PAPER),
+    "width": dict(marker="s", markersize=4, markerfacecolor=PAPER),
+}
 
 
 def rope_models(
@@ -65,7 +71,8 @@ def rope_models(
 
 
 def overlay(curves: Sequence[Curve], show: str, ax: Axes | None = None) -> Figure:
-    figure, ax = panel(ax, size=(7.5, 3.6 + 0.2 * len(curves)))
+    legend_rows = len(curves) + (len(AXES) if any(curve.settings.sections for curve in curves) else 0)
+    figure, ax = panel(ax, size=(7.5, 3.6 + 0.2 * legend_rows))
     mixed = len({curve.settings.rotated_size for curve in curves}) > 1
     names = [", ".join(filter(None, [label(c.name), label(c.layer_type, 24)])) for c in curves]
     labels = [
@@ -77,7 +84,7 @@ def overlay(curves: Sequence[Curve], show: str, ax: Axes | None = None) -> Figur
         dict(color=color, linestyle=dashes)
         for _, color, dashes in zip(curves, cycle(colors), cycle([*DASHES, (0, (2.5, 2.5))]))
     ]
-    only = curves[0]
+    named, only = curves, curves[0]
     if len(curves) == 1 and only.is_scaled:
         curves = [only, only.under(rope.NoScaling(), "")]
         labels.append("without its scaling")
@@ -85,6 +92,8 @@ def overlay(curves: Sequence[Curve], show: str, ax: Axes | None = None) -> Figur
         shade_bands(ax, only.settings, recognised(only.settings))
     prepare(ax, show, mixed)
     lines = draw(ax, curves, looks, show, mixed)
+    keys = mark_sections(ax, [(c, look["color"]) for c, look in zip(named, looks, strict=False)], show, mixed)
+    lines, labels = [*lines, *keys.values()], [*labels, *keys]
     # Below the x label, whatever the height of the axes.
     below = ax.transAxes + ScaledTranslation(0, scaled(-0.47), figure.dpi_scale_trans)
     name_lines(ax, lines, labels, loc="upper left", bbox_to_anchor=(0, 0), bbox_transform=below)
@@ -117,7 +126,8 @@ def rope_schemes(
     plain = own.stretched_layer.under(rope.NoScaling(), "", theta)
     if head_size is not None:
         rope.frequencies(head_size, plain.settings.theta)  # for its checks
-        plain = Curve("", replace(plain.settings, head_size=head_size, rotated_size=head_size))
+        resized = replace(plain.settings, head_size=head_size, rotated_size=head_size, sections=None)
+        plain = Curve("", resized)
     is_unchanged = head_size is None and theta is None
 
     title = ", ".join(filter(None, [label(own.name, 28), label(own.stretched_layer.layer_type, 24)]))
@@ -139,7 +149,8 @@ def rope_schemes(
     prepare(ax, show)
     lines = draw_schemes(ax, curves, show, original)
     labels = [_own_label(c) if c.name == OWN else label(c.name, 24) for c in curves]
-    name_lines(ax, lines, labels, loc="center left", bbox_to_anchor=(1, 0.5))
+    keys = mark_sections(ax, [(curves[0], INK)], show)
+    name_lines(ax, [*lines, *keys.values()], [*labels, *keys], loc="center left", bbox_to_anchor=(1, 0.5))
     ax.set_title(title, loc="left", fontsize=scaled(10), color=INK, pad=scaled(18), parse_math=False)
     return figure
 
@@ -174,8 +185,7 @@ def draw(
     """Heads of different sizes share an axis by 2i / size, the power of theta: one theta, one line."""
     lines, stopped = [], {}
     for curve, look in zip(curves, looks, strict=True):
-        values = np.where(curve.turns, getattr(curve, show), np.nan)
-        across = np.arange(len(values)) / (len(values) if mixed else 1)
+        across, values = _points(curve, show, mixed)
         if not curve.turns.all():
             stopped[tuple(across[~curve.turns][[0, -1]])] = look["color"]
         usual: dict[str, Any] = dict(linewidth=1.8, marker="o" if len(values) <= 8 else "", markersize=3.5)
@@ -188,6 +198,28 @@ def draw(
         every = np.concatenate([curve.divisor[curve.turns] for curve in curves])
         ax.set_ylim(every.min(initial=1) / 1.15, every.max(initial=2) * 1.15)
     return lines
+
+
+def _points(curve: Curve, show: str, mixed: bool) -> tuple[np.ndarray, np.ndarray]:
+    values = np.where(curve.turns, getattr(curve, show), np.nan)
+    return np.arange(len(values)) / (len(values) if mixed else 1), values
+
+
+def mark_sections(
+    ax: Axes, colored: Sequence[tuple[Curve, str]], show: str, mixed: bool = False
+) -> dict[str, Line2D]:
+    """Give each pair of an M-RoPE the marker of its axis. Returns the legend's entries for the markers."""
+    entries = {}
+    for curve, color in colored:
+        if not curve.settings.sections:
+            continue
+        across, values = _points(curve, show, mixed)
+        for axis in AXES:
+            chosen = np.array(curve.settings.sections) == axis
+            look = AXIS_MARKERS[axis] | dict(linestyle="none", markeredgewidth=0.9)
+            ax.plot(across[chosen], values[chosen], color=color, gid=axis, **look)
+            entries[f"M-RoPE: {axis}"] = Line2D([], [], color=INK, **look)
+    return entries
 
 
 def _mark_stopped(ax: Axes, left: float, right: float, color: str, row: int, is_at_top: bool) -> None:

@@ -99,7 +99,9 @@ def _as_loaded(config: Config) -> rope.Settings:
         raise NoRope(f"{config.name} has no RoPE, so there is none to draw.")
     numbers = config.head_size, config.rotated_size, config.rope_theta
     others = (config.sliding_rope,) if config.sliding_rope else ()
-    return rope.Settings(*numbers, config.rope_scaling, config.trained_context, others=others)
+    return rope.Settings(
+        *numbers, config.rope_scaling, config.trained_context, others=others, sections=config.rope_sections
+    )
 
 
 def curves_of(sources: Sequence[Any], context: int | None = None) -> list[Curve]:

@@ -32,6 +32,8 @@ SLIDING_ONLY = _names("afmoe beam llama4 maple muse-glimmer muse-spark ricursive
 COMPRESSING = _names("deepseek4 deepseek41")
 # rope.scaling.yarn_log_multiplier holds a tenth of its usual value.
 TENTH_MULTIPLIER = _names("deepseek2 deepseek32 glm-dsa mistral4 xing4_0")
+# M-RoPE's time, height and width take turns from pair to pair. Elsewhere each has a run of pairs.
+INTERLEAVED = _names("clef qwen35 qwen35moe qwen3tts qwen3vl qwen3vlmoe qwen4exp")
 # With YaRN, rope.scaling.attn_factor is the whole magnitude. Only Ollama's converter writes it for these.
 WHOLE_MAGNITUDE = _names("laguna olmo2")
 

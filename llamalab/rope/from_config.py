@@ -1,6 +1,7 @@
 """A model's RoPE, from its Hugging Face config.json, read as transformers reads it."""
 
 import math
+from dataclasses import replace
 
 from llamalab import rope
 from llamalab._errors import LlamalabError, about, brief, warn
@@ -8,6 +9,7 @@ from llamalab.files.metadata import Metadata
 from llamalab.rope.config_keys import TextModel, keys_by_layer, text_model
 from llamalab.rope.from_gguf import gemma3_original_context
 from llamalab.rope.schemes import yarn_magnitude
+from llamalab.rope.sections import sections_from_config
 from llamalab.rope.settings import NoRope, of_layers
 
 SCHEMES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
@@ -76,7 +78,8 @@ def _settings(model_type: str, keys: Metadata) -> rope.Settings:
         turning = int(_share(keys) * head_size // 2)
         divisors = [keys.real("factor", 1.0)] * turning + [math.inf] * (head_size // 2 - turning)
         return rope.Settings(head_size, head_size, theta, rope.Divisors(divisors), length)
-    return rope.Settings(head_size, rotated_size, theta, _scaling(model_type, kind, keys), length)
+    settings = rope.Settings(head_size, rotated_size, theta, _scaling(model_type, kind, keys), length)
+    return replace(settings, sections=sections_from_config(model_type, keys, rotated_size // 2))
 
 
 def _sizes(model_type: str, keys: Metadata) -> tuple[int, int]:

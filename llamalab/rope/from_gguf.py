@@ -12,6 +12,7 @@ from llamalab.files.metadata import Metadata
 from llamalab.files.tensor import Tensor, from_array
 from llamalab.rope import architectures
 from llamalab.rope.schemes import yarn_magnitude
+from llamalab.rope.sections import sections_from_gguf
 from llamalab.rope.settings import FULL, SLIDING, NoRope, of_layers
 from llamalab.rope.spellings import KEY_NAMES, standard_keys
 
@@ -46,7 +47,11 @@ def rope_from_gguf(metadata: Metadata, tensors: Mapping[str, Tensor]) -> rope.Se
     if reason := _why_no_rope(architecture, keys):
         raise NoRope(f"{keys.file} has no RoPE: {reason}.")
     with about(keys.file):
-        settings = of_layers(_layers(architecture, keys, tensors))
+        layers = {
+            kind: replace(one, sections=sections_from_gguf(architecture, keys, one.rotated_size // 2))
+            for kind, one in _layers(architecture, keys, tensors).items()
+        }
+        settings = of_layers(layers)
     if architecture not in architectures.CHECKED:
         warn(
             f"{keys.file} has the architecture {brief(architecture)}, which has not been checked against "

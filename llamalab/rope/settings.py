@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from llamalab._display import html_table
 from llamalab._errors import LlamalabError, brief, whole_number
 from llamalab.rope.schemes import Doubles, Scaling, frequencies
+from llamalab.rope.sections import AXES, Sections, sections_text
 
 FULL, SLIDING = "full_attention", "sliding_attention"  # transformers' names for the kinds of layer
 _FIELDS = ("head_size", "rotated_size", "theta", "scaling", "trained_context")
@@ -20,6 +21,7 @@ class Settings:
     """One RoPE. Only the first `rotated_size` values of each head are turned.
 
     In a model with several, this is the one for `layer_type`, and `others` are the rest.
+    With M-RoPE, `sections` has each pair's axis: "time", "height" or "width".
     """
 
     head_size: int
@@ -30,11 +32,19 @@ class Settings:
     _: KW_ONLY
     layer_type: str = field(default=FULL, compare=False)
     others: tuple["Settings", ...] = field(default=(), compare=False)
+    sections: Sections | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.rotated_size > self.head_size:
             raise LlamalabError(f"RoPE cannot turn {self.rotated_size} values in a head of {self.head_size}.")
         frequencies(self.rotated_size, self.theta, self.scaling)
+        if self.sections is not None:
+            pairs, is_tuple = self.rotated_size // 2, isinstance(self.sections, tuple)
+            if not is_tuple or len(self.sections) != pairs or any(axis not in AXES for axis in self.sections):
+                raise LlamalabError(
+                    f"sections must be a tuple with time, height or width for each of the {pairs} pairs, "
+                    f"not {brief(self.sections)}."
+                )
         if not isinstance(self.others, tuple) or not all(isinstance(one, Settings) for one in self.others):
             raise LlamalabError(f"others must be a tuple of rope.Settings, not {brief(self.others)}.")
         if self.others and len(self.layers) <= len(self.others):
@@ -55,10 +65,14 @@ class Settings:
     def __repr__(self) -> str:
         names = [*_FIELDS, "layer_type"] if self.others or self.layer_type != FULL else [*_FIELDS]
         names += ["others"] if self.others else []
-        return f"Settings({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+        fields = [f"{name}={getattr(self, name)!r}" for name in names]
+        fields += [f"sections=<{sections_text(self.sections)}>"] if self.sections else []
+        return f"Settings({', '.join(fields)})"
 
     def _repr_html_(self) -> str:
         rows = [(name, *(getattr(one, name) for one in self.layers.values())) for name in _FIELDS]
+        sections = [sections_text(one.sections) if one.sections else "" for one in self.layers.values()]
+        rows += [("sections", *sections)] if any(sections) else []
         return html_table("RoPE", rows, ("", *self.layers) if self.others else ())
 
 

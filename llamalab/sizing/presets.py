@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from llamalab import rope
+from llamalab.rope.sections import INTERLEAVED, assign_axes
 from llamalab.rope.settings import FULL, SLIDING, of_layers
 from llamalab.sizing.shapes import Shape
 
@@ -22,9 +23,9 @@ def _shape(*sizes: int, tied: bool = False, **others: Any) -> Shape:
 
 def _preset(shape: Shape, theta: float, context: int, scaling: rope.Scaling | None = None) -> Preset:
     rotated_size = shape.own_keys.get("rope.dimension_count", shape.head_size)
-    settings = rope.Settings(
-        shape.head_size, rotated_size, float(theta), scaling or rope.NoScaling(), context
-    )
+    sections = assign_axes(shape.own_keys.get("rope.dimension_sections", ()), rotated_size // 2, INTERLEAVED)
+    scaling = scaling or rope.NoScaling()
+    settings = rope.Settings(shape.head_size, rotated_size, float(theta), scaling, context, sections=sections)
     return Preset(shape, settings)
 
 

@@ -8,6 +8,7 @@ from llamalab import rope
 from llamalab._display import printable
 from llamalab._errors import number, whole_number
 from llamalab.plots.rope_curves import THETAS, USUAL_CONTEXT, amount, curve_of, stretch_of, usual_schemes
+from llamalab.rope.sections import sections_text
 from llamalab.widgets.moving import Control, Menu, MovingFigure, Slider
 from llamalab.widgets.rope_math import description, longest_met
 
@@ -66,6 +67,11 @@ class RopeDials(MovingFigure):
         shown = turning[np.linspace(0, len(turning) - 1, min(len(turning), MOST_DIALS)).round().astype(int)]
         text = f"The dials have θ {amount(self._theta.value)} and {self._scaling_text()}. "
         text += description(list(self._layers.values()))
+        if sections := curve.settings.sections:
+            text += (
+                f" In an image, M-RoPE turns each pair by one position: {sections_text(sections)}. "
+                "The letter beside a dial says which. In text the three positions are equal."
+            )
         if len(shown) < len(curve.turns):
             which = ": those that turn" if len(shown) == curve.turns.sum() else ""
             text += f" {len(shown)} of the {len(curve.turns)} pairs are shown{which}."
@@ -74,6 +80,7 @@ class RopeDials(MovingFigure):
             "turning": curve.turns.sum(),
             "frequency": curve.frequency,  # radians per token: the speed of a pair's hands
             "wavelength": curve.wavelength,
+            "sections": list(sections or ()),
             "longestMet": longest_met(self._own, curve),
             "caption": text,
         }

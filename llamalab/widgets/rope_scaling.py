@@ -147,4 +147,5 @@ class RopeModels(MovingFigure):
 def _drawn(curve: Curve, name: str) -> dict[str, Any]:
     """What rope_chart.js needs."""
     values = {view: getattr(curve, view) for view in AXIS_LABELS}
+    values["sections"] = list(curve.settings.sections or ())
     return values | {"name": printable(name), "bands": band_edges(curve.settings, recognised(curve.settings))}

@@ -30,7 +30,7 @@ def right_arguments(name, model):
     by_parameter = dict(
         model=model, tokenizer=model.tokenizer, config=model.config, source=model, reads=model, prompt="Hi",
         ids=IDS, weights=np.eye(3), probabilities=[0.5, 0.5], healthy=trace, suspect=trace,
-        table=measure.memory_table(model), name="kv-cache",
+        table=measure.memory_table(model), name="kv-cache", losses={"a": [2.0, 1.0]},
         tokens=list(model.stream(IDS, max_tokens=3, temperature=0)),
         requests=[(3, 2)], pass_seconds={1: 0.1, 8: 0.2}, prompts=["Hi"],
         logits_processor=lambda ids, logits: logits, vector=np.ones(model.config.dim), at="blk.0.out",

@@ -189,6 +189,16 @@ def test_the_dials_caption_follows_theta_and_the_scaling(saved):
     expect(page.locator(".caption")).to_contain_text("The dials have θ 1,000 and YaRN ×4 scaling.")
 
 
+def test_the_dials_and_the_chart_name_each_pairs_mrope_axis(saved):
+    page = saved(widgets.RopeDials("qwen3.5-0.8b"))
+    expect(page.locator(".axis-letter")).to_have_text([*"thw" * 11][:32])
+    point_at(page.locator("circle").nth(1))
+    expect(page.locator(".readout")).to_contain_text("it turns with the height")
+    page = saved(widgets.ScalingExplorer("qwen3.5-0.8b"))
+    point_at(page.locator("rect.wavelength"))
+    expect(page.locator(".readout")).to_contain_text("(M-RoPE: ")
+
+
 def test_in_jupyterlab_both_answer_a_drag_and_a_hover(lab):
     page = lab.run("from llamalab import widgets\nwidgets.RopeDials()", "widgets.ScalingExplorer()")
     dials, explorer = page.locator(".llamalab-live").all()

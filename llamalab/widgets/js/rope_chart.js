@@ -67,7 +67,8 @@ export function chart(figure, { x: left, y: top, width, height }, curves, view, 
     const lines = curves.map((curve) => {
       const value = curve[view][pairOf(curve)];
       const which = mixed ? `, pair ${pairOf(curve)}${curve === banded ? band : ""}` : "";
-      return `${curve.name}${which}: ${turns(value) ? number(value) : "does not turn"}`;
+      const axis = curve.sections?.length ? ` (M-RoPE: ${curve.sections[pairOf(curve)]})` : "";
+      return `${curve.name}${which}: ${turns(value) ? number(value) : "does not turn"}${axis}`;
     });
     return [mixed ? view : `${view} of pair ${column}${band}`, ...lines].join("\n");
   }

@@ -10,7 +10,7 @@ const BETWEEN = "#56b4e955", UNSEEN = "#f07830aa";
 const degrees = (angle) => `${(((angle % TURN) / TURN) * 360).toFixed(1)}°`;
 
 export function draw(figure) {
-  const { shown, turning, frequency, wavelength, longestMet } = figure.data;
+  const { shown, turning, frequency, wavelength, longestMet, sections } = figure.data;
   const { position, distance } = figure.state;
   const top = legend(figure, 0, [
     { label: "key", colour: KEY.stroke, width: 3.5 },
@@ -40,9 +40,12 @@ export function draw(figure) {
     figure.line(x, y, ...tip(key, 0.72 * radius), KEY);
     const length = wavelength[pair] < 1e5 ? number(wavelength[pair]) : short(wavelength[pair]);
     figure.text(x, y + radius + 10, `${pair} · ${length}`, { class: "small", "text-anchor": "middle" });
+    const axis = sections?.[pair]; // M-RoPE's time, height or width
+    if (axis) figure.text(x - radius, y - radius + 4, axis[0], { class: "small axis-letter", "text-anchor": "middle" });
 
     const text = () => [
       `pair ${pair}: wavelength ${number(wavelength[pair])} tokens`,
+      ...(axis ? [`in an image, it turns with the ${axis}`] : []),
       `key at ${degrees(key)}, query at ${degrees(key + apart)}`,
       `${degrees(apart)} apart${apart >= TURN ? `, after ${number(Math.floor(apart / TURN))} × 360°` : ""}`,
       ...(isNew ? [`training never passed ${degrees(met)}`] : []),
