@@ -75,7 +75,7 @@ def panel(ax: Axes | None, size: tuple[float, float] = SIZE) -> tuple[Figure, Ax
 
 
 def dress(ax: Axes) -> None:
-    """Put axes into the style. Call it again after `ax.clear()`."""
+    """Put axes into the style."""
     ax.set_facecolor(PAPER)
     ax.set_prop_cycle(color=list(COLORS.values()))
     ax.set_axisbelow(True)
@@ -90,13 +90,13 @@ def screen_width(figure: Figure) -> int:
     return round(figure.get_figwidth() * SCREEN_DPI)
 
 
-def png(figure: Figure, *, quick: bool = False) -> bytes:
-    """Draw the figure once (`savefig` draws it twice). `quick` gives a larger file sooner."""
+def png(figure: Figure) -> bytes:
+    """Draw the figure once (`savefig` draws it twice)."""
     canvas = figure.canvas if isinstance(figure.canvas, FigureCanvasAgg) else FigureCanvasAgg(figure)
     canvas.draw()
     stream = io.BytesIO()
     image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
     if getattr(figure, "is_diagram", False):
         image = image.quantize()
-    image.save(stream, "png", compress_level=1 if quick else 6)
+    image.save(stream, "png")
     return stream.getvalue()

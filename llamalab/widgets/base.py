@@ -14,10 +14,8 @@ from weakref import WeakSet
 
 import ipywidgets
 from IPython.display import DisplayHandle, display
-from matplotlib.figure import Figure
 
 from llamalab._errors import LlamalabError
-from llamalab.drawing.style import png, screen_width
 from llamalab.widgets.cells import on_rerun
 from llamalab.widgets.link import WAITING_STYLES, BrowserLink
 
@@ -29,7 +27,7 @@ HIDE_DEAD_VIEW = (
 )
 STYLES = (
     ".llamalab-live.jupyter-widgets-disconnected{display:none}"  # its kernel has been restarted
-    ".llamalab-refused>:is(img,.widget-html):not(.llamalab-notice){display:none}"
+    ".llamalab-refused>.widget-html:not(.llamalab-notice){display:none}"
 )
 SNAPSHOT = "A snapshot. To use it, choose Run → Run All Above Selected Cell, and then run this cell."
 KEYS = Path(__file__).with_name("keys.js").read_text(encoding="utf-8")
@@ -56,26 +54,6 @@ def close_all(widget: Any) -> None:
     ipywidgets.Widget.close(widget)
     for part in filter(None, parts):
         close_all(part)
-
-
-class Picture(ipywidgets.Image):
-    """One figure, kept and drawn again. Change its artists, then call `redraw`."""
-
-    value: bytes
-
-    def __init__(self, figure: Figure) -> None:
-        layout = {"width": f"{screen_width(figure)}px", "max_width": "100%", "object_fit": "contain"}
-        super().__init__(format="png", layout=layout)
-        self.figure = figure
-
-    def redraw(self, *, layout: bool = False) -> None:
-        """Placing the axes is half the work, so it is done the first time and then only on request."""
-        self.figure.set_layout_engine("constrained" if layout or not self.value else "none")
-        self.value = png(self.figure, quick=True)
-
-    def as_html(self) -> str:
-        """For a snapshot that mixes the picture with text."""
-        return _image(png(self.figure), screen_width(self.figure))
 
 
 class Panel(ipywidgets.VBox):
@@ -175,14 +153,8 @@ class Panel(ipywidgets.VBox):
         self._thread = thread
 
     def _snapshot(self) -> bytes | str:
-        """What a reader with no kernel sees: a PNG, or HTML. By default, the pictures and HTML parts."""
-        parts = [part for part in _visible(self._parts) if isinstance(part, Picture | ipywidgets.HTML)]
-        if len(parts) == 1 and isinstance(parts[0], Picture):
-            return png(parts[0].figure)
-        return "".join(
-            _image(png(part.figure), screen_width(part.figure)) if isinstance(part, Picture) else part.value
-            for part in parts
-        )
+        """What a reader with no kernel sees: a PNG, or HTML. By default, the HTML parts that are visible."""
+        return "".join(part.value for part in _visible(self._parts) if isinstance(part, ipywidgets.HTML))
 
     def _snapshot_bundle(self) -> dict[str, Any]:
         snapshot = self._snapshot()

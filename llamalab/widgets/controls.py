@@ -1,14 +1,12 @@
-"""The controls that ipywidgets lacks: clickable pieces of text, a slider to type in, and a prompt's box."""
+"""The controls that ipywidgets lacks: clickable pieces of text, and a prompt's box."""
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
 
-from llamalab._display import typed_number
-from llamalab._errors import LlamalabError
 from llamalab.widgets.base import close_all
 
 INVISIBLE = "\u2060"
@@ -16,45 +14,6 @@ INVISIBLE = "\u2060"
 
 def button(label: str, **options: Any) -> Any:
     return ipywidgets.Button(description=label, layout={"width": "auto", "min_width": "70px"}, **options)
-
-
-class NumberSlider(ipywidgets.HBox):
-    """A slider over some usual values, and a box that takes any other. To follow both, watch `box`."""
-
-    def __init__(
-        self, name: str, stops: Sequence[float], value: float, *, units: Mapping[str, float] | None = None
-    ) -> None:
-        self._stops, self._units = stops, units
-        self._slider = ipywidgets.SelectionSlider(
-            options=stops, description=name, readout=False,
-            style={"description_width": "110px"}, layout={"width": "270px"},
-        )  # fmt: skip
-        self.box = ipywidgets.Text(continuous_update=False, layout={"width": "85px"})
-        super().__init__([self._slider, self.box])
-        self._slider.observe(self._slid, "value")
-        self.box.observe(self._typed, "value")
-        self.value = value
-
-    @property
-    def value(self) -> float:
-        """An empty box is 0."""
-        return typed_number(self.box.value.strip() or "0", f"{self._stops[3]:,g}", self._units)
-
-    @value.setter
-    def value(self, value: float) -> None:
-        self.box.value = f"{value:,.10g}"
-
-    def _slid(self, change: Any) -> None:
-        self.value = change.new
-
-    def _typed(self, _: Any) -> None:
-        try:
-            value = self.value
-        except LlamalabError:
-            return  # whoever reads the value reports this
-        self._slider.unobserve(self._slid, "value")
-        self._slider.value = min(self._stops, key=lambda stop: abs(stop - value))
-        self._slider.observe(self._slid, "value")
 
 
 class Choices(ipywidgets.VBox):

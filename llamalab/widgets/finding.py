@@ -17,7 +17,7 @@ SPELT = ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")  # in the tokenizer's
 class Match(NamedTuple):
     label: str
     region: Region
-    position: int = 0
+    position: int | None = None  # within the region, for an item of an array
 
 
 class Search:
@@ -64,7 +64,7 @@ class Search:
         label = f"{_short(region)}[{index}] = {brief(item, 60)}"
         if region in self._texts and (text := self._texts[region][index]) != item:
             label += f", which spells {brief(text, 60)}"
-        return Match(label, region, 0 if isinstance(item, list) else index)
+        return Match(label, region, None if isinstance(item, list) else index)
 
     @cached_property
     def _texts(self) -> dict[Region, list[str]]:

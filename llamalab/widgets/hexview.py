@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
-from html import escape
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +10,10 @@ from gguf import GGUFValueType as ValueType
 
 from llamalab._display import printable
 from llamalab._errors import LlamalabError, brief
-from llamalab.drawing.style import COLORS
 from llamalab.files.header import SCALARS, Field
 from llamalab.files.reader import TYPE_NAMES
 from llamalab.files.regions import Region
 from llamalab.files.tensor import BLOCKS, Tensor
-from llamalab.widgets.base import as_text
 
 WIDTH = 16  # bytes on a line
 PAGE = 6  # items of an array, or lines of data, at a time
@@ -72,40 +69,25 @@ def decoded(tensor: Tensor, first: int, count: int) -> np.ndarray:
     return values[first % weights :][:count]
 
 
-def html(title: str, region: Region, rows: list[Line]) -> str:
-    cell = "text-align:left;vertical-align:top;padding:1px 12px 1px 0"
-    code = "font-family:monospace;font-size:12px"
+def table(title: str, region: Region, first: int = 0) -> dict[str, Any]:
+    """One page of a region, for explorer.js."""
+    return {"title": printable(title), "rows": [_row(region, line) for line in lines(region, first)]}
 
-    def table_row(line: Line) -> str:
-        end = line.end if region.tensor else min(line.end, line.start + LONGEST)  # a block is shown whole
-        raw = region.data[line.start : end]
-        step, between = (line.step, "  ") if line.step else (WIDTH, "\n")
-        digits = between.join(raw[at : at + step].hex(" ") for at in range(0, len(raw), step))
-        digits += f"\n… {line.end - line.start:,} bytes in all" if end < line.end else ""
-        tint = COLORS[TINTS.get(line.role.split()[-1], "green")]
-        meaning = "\n".join(escape(printable(part)) for part in line.meaning.split("\n"))
-        return (
-            f'<tr style="background:none"><td style="{cell};{code};text-align:right">{line.start:,}</td>'
-            f'<td style="{cell};{code};white-space:pre;width:365px"><span style="background:{tint}48">'
-            f'{digits}</span></td><td style="{cell};white-space:nowrap">{escape(line.role)}</td>'
-            f'<td style="{cell};{code};overflow-wrap:anywhere;white-space:pre-wrap">'
-            f"{meaning}</td></tr>"
-        )
 
-    heads = "".join(
-        f'<th style="{cell};font-weight:normal;opacity:0.7;{style}">{text}</th>'
-        for text, style in (
-            ("offset", "text-align:right;width:90px"),
-            ("bytes, in hexadecimal", "white-space:nowrap"),
-            ("field", "width:115px"),
-            ("meaning", ""),
-        )
-    )
-    return as_text(
-        f'<b style="overflow-wrap:anywhere">{escape(printable(title))}</b>'
-        '<table style="border-collapse:collapse;margin:0 0 6px;width:100%;table-layout:auto">'
-        f"<tr>{heads}</tr>{''.join(map(table_row, rows))}</table>"
-    )
+def _row(region: Region, line: Line) -> dict[str, str]:
+    end = line.end if region.tensor else min(line.end, line.start + LONGEST)  # a block is shown whole
+    raw = region.data[line.start : end]
+    step, between = (line.step, "  ") if line.step else (WIDTH, "\n")
+    digits = between.join(raw[at : at + step].hex(" ") for at in range(0, len(raw), step))
+    if end < line.end:
+        digits += f"\n… {line.end - line.start:,} bytes in all"
+    return {
+        "offset": f"{line.start:,}",
+        "digits": digits,
+        "role": line.role,
+        "meaning": "\n".join(map(printable, line.meaning.split("\n"))),
+        "colour": TINTS.get(line.role.split()[-1], "green"),
+    }
 
 
 def _meaning(field: Field, region: Region) -> str:

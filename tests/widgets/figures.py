@@ -9,6 +9,32 @@ HOSTILE = "<img src=x onerror=alert(1)> $x$ <b>"
 THETA, PAIRS = 100_000, 32  # the default model's
 
 
+def only(parts):
+    """The one close-up or block of a live frame."""
+    (part,) = parts.values()
+    return part
+
+
+def kept_tokens(dials):
+    """How many tokens a SamplingDials says can be drawn, looked up as its script does."""
+    frame = dials._frame
+    sliders = [dials._sliders[name] for name in ("top_k", "top_p", "min_p")]
+    top_k, top_p, min_p = (slider.options.index(slider.value) for slider in sliders)
+    outcome = min(frame["outcomeByTopKAndP"][top_k, top_p], frame["outcomeByMinP"][min_p])
+    return frame["outcomes"]["kept"][outcome]
+
+
+def enter(box, text):
+    box.fill(text)
+    box.press("Enter")
+
+
+def click_at(part, across=0.5, down=0.5):
+    point_at(part, across, down)
+    part.page.mouse.down()
+    part.page.mouse.up()
+
+
 def fits(figure):
     """Nothing sticks out at the side, once the figure has followed its window."""
     figure.page.wait_for_function(
@@ -84,9 +110,7 @@ def try_attention(figure, model, ids):
     drag(figure.get_by_label("head", exact=True), 0)
     expect(figure.locator(".stage")).to_contain_text("block 0, head 0")
     drag(figure.get_by_label("block"), 1)
-    point_at(figure.locator(".tile").nth(2))
-    figure.page.mouse.down()
-    figure.page.mouse.up()
+    click_at(figure.locator(".tile").nth(2))
     expect(figure.locator(".stage")).to_contain_text(f"block {last}, head 2")
 
     shares = model.trace(ids, keep="*.attn_weights")[f"blk.{last}.attn_weights"][2]

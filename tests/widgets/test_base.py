@@ -2,24 +2,19 @@ import ipywidgets
 import pytest
 from playwright.sync_api import expect
 
-from llamalab import LlamalabError, plots
-from llamalab.widgets.base import VIEW, Panel, Picture
+from llamalab import LlamalabError
+from llamalab.widgets.base import VIEW, Panel
 
 EXAMPLE = """
 import ipywidgets
-from llamalab import plots
-from llamalab.widgets.base import Panel, Picture
+from llamalab.widgets.base import Panel
 
-slider = ipywidgets.IntSlider(2, min=0, max=3)
-figure, ax = plots.subplots()
-(line,) = ax.plot([0, 1], [0, 1])
-picture = Picture(figure)
+slider, result = ipywidgets.IntSlider(2, min=0, max=3), ipywidgets.HTML()
 
 def update():
-    line.set_ydata([0, 1 / slider.value])
-    picture.redraw()
+    result.value = f"The reciprocal is {1 / slider.value}"
 
-panel = Panel(slider, picture)
+panel = Panel(slider, result)
 panel._watch([slider], update)
 panel
 """
@@ -44,21 +39,17 @@ def test_an_error_shows_as_text_until_the_next_success():
 
 
 def test_the_snapshot_holds_what_is_visible():
-    figure, _ = plots.subplots()
-    assert {VIEW, "image/png"} <= Panel(ipywidgets.IntSlider(), Picture(figure))._repr_mimebundle_().keys()
     hidden = ipywidgets.HTML("secret", layout={"display": "none"})
-    panel = Panel(ipywidgets.VBox([ipywidgets.HTML("plain"), hidden]), Picture(figure))
-    html = panel._repr_mimebundle_()["text/html"]
-    assert "plain" in html and "<img" in html and "secret" not in html
+    bundle = Panel(ipywidgets.VBox([ipywidgets.HTML("plain"), hidden]))._repr_mimebundle_()
+    assert VIEW in bundle and "plain" in bundle["text/html"] and "secret" not in bundle["text/html"]
 
 
 def test_live_then_saved_and_opened_without_its_kernel(lab):
     page = lab.run(EXAMPLE)
-    picture = page.locator(".llamalab-live img")
-    before = picture.get_attribute("src")
+    expect(page.locator(".llamalab-live")).to_contain_text("The reciprocal is 0.5")
     expect(page.locator(".llamalab-snapshot")).to_be_hidden()
     page.locator(".noUi-handle").press("ArrowLeft")
-    expect(picture).not_to_have_attribute("src", before)
+    expect(page.locator(".llamalab-live")).to_contain_text("The reciprocal is 1.0")
     page.locator(".noUi-handle").press("ArrowLeft")
     expect(page.locator(".llamalab-live [role=alert]")).to_contain_text("ZeroDivisionError")
 
@@ -66,6 +57,6 @@ def test_live_then_saved_and_opened_without_its_kernel(lab):
     name = page.evaluate("jupyterapp.shell.currentWidget.context.path")
     lab.close()
     page = lab.open(name)
-    expect(page.locator(".llamalab-snapshot img")).to_be_visible()
+    expect(page.locator(".llamalab-snapshot").get_by_text("The reciprocal is")).to_be_visible()
     expect(page.get_by_text("model not found")).to_be_attached()
     expect(page.get_by_text("model not found")).to_be_hidden()

@@ -7,18 +7,12 @@ import pytest
 from llamalab import plots, widgets
 from llamalab.backends.reference import softmax
 from llamalab.plots.inside import guesses_by_block
-from llamalab.widgets import base
 from tests.support import FAMILIES, expected, tiny, tiny_path
+from tests.widgets.figures import kept_tokens, only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*draft tensors")
 each_family = pytest.mark.parametrize("name", FAMILIES)
 each_shape = pytest.mark.parametrize("name", ["gpt2", "gemma3", "qwen3moe-stacked", "qwen35"])
-
-
-@pytest.fixture(autouse=True)
-def undrawn(monkeypatch):
-    """Drawing is most of the time, and these tests read the artists."""
-    monkeypatch.setattr(base.Picture, "redraw", lambda *_, **__: None)
 
 
 def stored(name):
@@ -86,36 +80,40 @@ def test_trace_comparison_finds_no_fault_in_decoding_and_finds_an_edit(name):
     model, ids = tiny(name), [5, 9, 7, 30, 8, 11]
     healthy, cache = model.trace(ids), model.new_cache()
     steps = [model.trace(part, cache=cache) for part in (ids[:4], ids[4:5], ids[5:])]
-    assert "values agree" in widgets.TraceComparison(healthy, steps)._verdict.value
+    assert "values agree" in widgets.TraceComparison(healthy, steps)._frame["verdict"]["text"]
     widget = widgets.TraceComparison(healthy, model.trace(ids, edits={"blk.1.ffn_hidden": abs}))
-    assert "blk.1.ffn_hidden, token 0" in widget._caption.value and widget._token.max == len(ids) - 1
-    for stage in widget._stage.options:
-        widget._stage.value = stage
+    assert "blk.1.ffn_hidden, token 0" in only(widget._frame["closeUps"])["caption"]
+    assert len(widget._token.options) == len(ids)
+    for stage in widget._block.options:
+        widget._set({"block": stage})
         widget.wait()
 
 
 @each_shape
 def test_the_dials_and_the_file_views(name):
-    model = tiny(name)
+    model, weights = tiny(name), stored(name)
     dials = widgets.SamplingDials(model, "Hello", top_k=3)
-    assert f"<b>3</b> of {model.config.vocabulary:,}" in dials._summary.value
+    assert (kept_tokens(dials), dials._frame["vocabulary"]) == (3, model.config.vocabulary)
     explorer = widgets.GGUFExplorer(model)
-    for region in explorer._regions:
+    for index, region in enumerate(explorer._regions):
         if region.tensor and region.name.startswith("blk.0."):
-            explorer._show(region, region.tensor.size - 1)
-            assert f"{stored(name)[region.name].flat[-1]:.4g}" in explorer._bytes.value
+            explorer._set({"region": index, "position": region.tensor.size - 1})
+            last = weights[region.name].flat[-1]
+            assert f"{last:.4g}" in explorer._frame["tables"][-1]["rows"][0]["meaning"]
+            assert explorer._frame["patch"]["values"].tolist() == [[last]]
     anatomy = widgets.BlockAnatomy(model)
     for tensor in anatomy._matrices:
-        anatomy._tensor.value = tensor
+        anatomy._set({"matrix": tensor})
         anatomy.wait()
 
 
 def test_block_anatomy_reaches_an_experts_weight():
     anatomy = widgets.BlockAnatomy(tiny_path("qwen3moe"))
-    anatomy._expert.value, anatomy._row.value, anatomy._column.value = 2, 5, 7
-    assert "ffn_down_exps.weight, expert 2, row 5" in anatomy._title.value
+    anatomy._set({"expert": 2, "row": 5, "column": 7})
+    block = only(anatomy._frame["blocks"])
+    assert "ffn_down_exps.weight, expert 2, row 5" in block["origin"]
     weight = stored("qwen3moe")["blk.0.ffn_down_exps.weight"][2, 5, 7]
-    assert f"It was {weight:.4g}".replace("-", "−") in anatomy._bytes.value
+    assert f"It was {weight:.4g}".replace("-", "−") in block["stories"][7]
 
 
 def test_the_course_map_says_where_the_lessons_do_not_apply():

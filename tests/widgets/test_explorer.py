@@ -6,13 +6,16 @@ import struct
 import gguf
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 import llamalab
 from llamalab import widgets
 from llamalab.files.regions import regions
 from llamalab.widgets import hexview
 from llamalab.widgets.filemap import MOST_PIECES, divide
+from tests.browser import point_at
 from tests.support import public, refused, tiny_path, write_gguf
+from tests.widgets.figures import click_at, crowded_labels, fits
 
 SCRIPT = "<script>window.hacked=1</script><img src=x onerror=window.hacked=1>$x$"
 OTHERS = [
@@ -44,22 +47,19 @@ def region_of(path, name):
 
 
 @pytest.mark.parametrize("name", ["odd", "quantised", *OTHERS])
-def test_every_byte_has_one_region_and_every_region_shows(tmp_path, monkeypatch, name):
+def test_every_byte_has_one_region_and_every_region_shows(tmp_path, name):
     made = {"odd": odd_file(tmp_path), "quantised": tiny_path("qwen2-Q4_K_M")}
     explorer = widgets.GGUFExplorer(made.get(name) or public(name))
     for path in explorer._file.parts:
         own = [region for region in explorer._regions if region.path == path]
         assert [r.start for r in own] + [path.stat().st_size] == [0] + [r.end for r in own]
-    if name != "odd":
-        monkeypatch.setattr(explorer._patch, "redraw", lambda layout: None)
-    for region in explorer._regions:
+    for index, region in enumerate(explorer._regions):
         for position in {0, max(hexview.positions(region)[1] - 1, 0)}:
-            explorer._show(region, position)
+            explorer._set({"region": index, "position": position})
+            explorer.wait()
             assert explorer._position.value == position
             lines = hexview.lines(region, position)
             assert all(region.start <= line.start <= line.end <= region.end for line in lines)
-            assert "<script" not in explorer._map.snapshot + explorer._bytes.value
-    explorer.wait()
 
 
 def test_values_are_those_of_the_bytes_beside_them():
@@ -89,14 +89,14 @@ def test_search_leads_to_an_item_and_a_tensor(tmp_path):
     words = [f"word{number}" for number in range(128_000)]
     tensors = {"a": np.ones(4, np.float32), "b": np.full(4, 2, np.float16)}
     explorer = widgets.GGUFExplorer(write_gguf(tmp_path / "a.gguf", {"n": 7, "x.tokens": words}, tensors))
-    explorer._keys.search.value = "WORD1279"
-    assert explorer._keys.list.options[0][0] == "tokens[1279] = 'word1279'"
-    assert explorer._keys.list.options[-1][0] == "… and 61 more tokens"
-    explorer._keys.list.index = 0
-    assert b"word1279".hex(" ") in explorer._bytes.value and explorer._position.value == 1279
-    explorer._tensors.search.value = "f16"
-    explorer._tensors.list.index = 0
-    assert "00 40  00 40" in explorer._bytes.value and explorer._keys.list.index is None
+    explorer._set({"keys": "WORD1279", "tensors": "f16"})
+    (label, moves), *_, (last, _) = explorer._keys.entries
+    assert (label, last) == ("tokens[1279] = 'word1279'", "… and 61 more tokens")
+    explorer._set(moves)
+    assert b"word1279".hex(" ") in explorer._snapshot() and explorer._position.value == 1279
+    ((_, moves),) = explorer._tensors.entries
+    explorer._set(moves)
+    assert "00 40  00 40" in explorer._snapshot() and explorer._position.value == 0
     explorer.wait()
 
 
@@ -114,42 +114,49 @@ def test_refusals(tmp_path):
         widgets.GGUFExplorer(tmp_path / "absent.gguf")
 
 
-def test_picking_a_tensor_shows_its_bytes(lab):
-    from playwright.sync_api import expect
+@pytest.mark.parametrize("width", [800, 340])
+def test_picking_a_tensor_shows_its_bytes_and_values_with_no_python(saved, width):
+    stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tiny_path()).tensors}
+    page = saved(widgets.GGUFExplorer(tiny_path()), width=width)
+    stage, tensors = page.locator(".stage"), page.get_by_label("tensors: found")
 
-    stored = {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(tiny_path()).tensors}
-    live = lab.run(f"from llamalab import widgets\nwidgets.GGUFExplorer({str(tiny_path())!r})").locator(
-        ".llamalab-live"
-    )
+    def expect_tensor(name):
+        expect(stage).to_contain_text(f"{name}, in the tensor table")
+        digits = stored[name].tobytes()[:8].hex(" ")
+        expect(stage).to_contain_text(digits)  # Playwright ignores doubled spaces
+        point_at(page.locator(".patch"), 5.5 / 32, 2.5 / 8)
+        expect(page.locator(".readout")).to_contain_text("row 2, column 5: ")
+        shown = page.locator(".readout").text_content().partition(": ")[2].replace("−", "-")
+        assert float(shown) == pytest.approx(float(stored[name][2, 5]), rel=1e-3)
 
-    def expect_bytes_of(name):
-        expect(live).to_contain_text(f"{name}, in the tensor table")
-        expect(live).to_contain_text(stored[name][:8].hex(" "))  # Playwright ignores doubled spaces
+    expect(stage).to_contain_text("47 47 55 46")
+    page.get_by_placeholder("Search tensors").fill("BLK.1 ffn_up")
+    expect(tensors.locator("option")).to_have_count(1)
+    tensors.select_option(index=0)
+    expect_tensor("blk.1.ffn_up.weight")
+    click_at(page.locator(".piece", has_text="blk.0"))
+    expect(stage).to_contain_text("blk.0: ")
+    click_at(page.locator(".piece", has_text="attn_v"))
+    expect_tensor("blk.0.attn_v.weight")
+    expect(tensors).to_have_js_property("selectedIndex", -1)
+    fits(page.locator("body"))
+    assert crowded_labels(page) == []
 
-    expect(live).to_contain_text("47 47 55 46")
-    live.get_by_placeholder("Search tensors").fill("blk.1.ffn_up")
-    expect(live.locator("select").last.locator("option")).to_have_count(1)
-    live.locator("select").last.select_option(index=0)
-    expect_bytes_of("blk.1.ffn_up.weight")
-    expect(live.locator("img")).to_be_visible()
-    live.get_by_title("blk.0:").click()
-    live.get_by_title("blk.0.attn_v.weight:").click()
-    expect_bytes_of("blk.0.attn_v.weight")
 
-
-def test_a_script_in_the_file_stays_text(lab, tmp_path):
-    from playwright.sync_api import expect
-
-    path = str(odd_file(tmp_path))
-    page = lab.run(
-        f"from llamalab import widgets\nwidgets.GGUFExplorer({path!r}, select={SCRIPT!r})",
-        f"widgets.MemoryComparison({path!r})",
-    )
-    explorer, comparison = page.locator(".llamalab-live").first, page.locator(".llamalab-live").nth(1)
-    expect(explorer.locator("table")).to_contain_text(SCRIPT)
-    expect(explorer.locator("select").first).to_contain_text(SCRIPT)
-    explorer.get_by_title("tensor data:").click()
-    expect(explorer).to_contain_text(f"{SCRIPT[:60]}, in the tensor table")
-    expect(comparison.get_by_label("model")).to_contain_text("<script>")
+def test_every_region_of_an_odd_file_is_drawn_and_a_script_in_it_stays_text(saved, tmp_path):
+    path = odd_file(tmp_path)
+    page = saved(widgets.GGUFExplorer(path, select=SCRIPT), width=340)
+    expect(page.locator(".bytes")).to_contain_text(SCRIPT)
+    expect(page.get_by_label("keys: found")).to_contain_text(SCRIPT)
+    for index, name in enumerate([SCRIPT[:60], "cube", "empty", "undecodable"]):
+        entry = page.get_by_label("tensors: found").locator("option", has_text=name)
+        page.get_by_label("tensors: found").select_option(entry.text_content())
+        expect(page.locator(".stage")).to_contain_text(f"{name}, in the tensor table")
+        expect(page.locator(".patch")).to_have_count(int(index < 2))
+        fits(page.locator("body"))
     assert page.evaluate("window.hacked") is None
-    assert not page.locator(".jp-OutputArea :is(script, img[src=x], mjx-container)").count()
+
+    page = saved(widgets.MemoryComparison(path))
+    expect(page.get_by_label("model")).to_contain_text("<script>")
+    expect(page.locator(".caption")).to_contain_text("the size of its cache is unknown")
+    assert page.evaluate("window.hacked") is None

@@ -64,7 +64,8 @@ def test_hostile_tokens_the_dials_and_foreground_streaming(lab, default_model):
     assert "".join(tokens.all_text_contents()).replace("\u2060", "") == NASTY
     assert page.evaluate("window.hacked") is None
     dials = page.locator(".llamalab-live").last
-    before = dials.locator("img").get_attribute("src")
-    dials.locator(".noUi-handle").nth(1).press("ArrowRight")
+    dials.get_by_label("top-k").press("ArrowRight")
     expect(dials).to_contain_text("1 of 49,152 tokens")
-    expect(dials.locator("img")).not_to_have_attribute("src", before)
+    dials.get_by_label("prompt").fill("The capital of France is")
+    dials.get_by_role("button", name="Read").click()
+    expect(dials.locator(".stage")).to_contain_text("·Paris100.0%")

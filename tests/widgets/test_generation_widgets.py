@@ -140,15 +140,6 @@ def test_live_passes_tokens_on_and_shows_the_last_after_a_break(monkeypatch):
     assert ids == model.generate("Hello", **GREEDY).ids[:4] and "4 tokens" in shown[-1]
 
 
-def test_the_dials_count_the_survivors():
-    dials = widgets.SamplingDials(tiny(), "Hello")
-    before = dials._picture.value
-    dials._sliders["top_k"].value = 3
-    assert "<b>3</b> of" in dials._summary.value and dials._picture.value != before
-    dials._sliders["temperature"].value = 0
-    assert "<b>1</b> of" in dials._summary.value
-
-
 def test_snapshots_hold_the_text_as_text():
     model = tiny()
     chats = [kind(model, NASTY, **GREEDY) for kind in (widgets.Chat, widgets.Workbench)]
@@ -223,19 +214,3 @@ def test_a_chat_takes_a_penalty_and_processors(widget):
     assert ids_of(widget(model, "Hi", logits_processor=iter([even]), **settings)) == due
     with refused("masked every token"):
         widget(model, "Hi", logits_processor=lambda ids, logits: logits - np.inf).wait()
-
-
-def test_the_dials_take_a_penalty_and_processors():
-    model = tiny()
-    seen = model.tokenizer.encode("Hi")[-1]
-
-    def above_one(ids, logits):
-        return np.where(logits > 1, logits, -np.inf)
-
-    level = model.with_edits({"logits": lambda x: np.where(np.isin(np.arange(320), [seen, 7]), 1.5, 0 * x)})
-    dials = widgets.SamplingDials(level, "Hi", logits_processor=above_one, repetition_penalty=1.2)
-    assert "<b>2</b> of" in dials._summary.value
-    dials._sliders["repetition_penalty"].value = 2
-    assert "<b>1</b> of" in dials._summary.value
-    with refused("repetition_penalty must be"):
-        widgets.SamplingDials(model, "Hi", repetition_penalty=0)

@@ -3,12 +3,14 @@ import re
 import gguf
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 import llamalab
 from llamalab import widgets
 from llamalab.files.anatomy import PARTS, dissect, pack
 from llamalab.text.steps import moments
 from tests.support import public, random_matrix, refused, tiny, tiny_path, write_gguf
+from tests.widgets.figures import click_at, crowded_labels, enter, fits, only
 
 TEXT = "The  banana's 1234 aaaaa\n café 🦙 Việt<|im_end|><|end|> </s>x"
 
@@ -91,24 +93,32 @@ def test_a_quantised_file_shows_its_own_bytes():
     file = llamalab.open_gguf(tiny_path("qwen2-Q4_K_M"))
     tensor = next(tensor for tensor in file.tensors.values() if tensor.type == "Q4_K")
     anatomy = widgets.BlockAnatomy(file, tensor.name)
-    anatomy._row.value, anatomy._column.value = 1, 200
+    anatomy._set({"row": 1, "column": 200})
     anatomy.wait()
-    assert "own bytes" in anatomy._title.value
-    assert all(f">{part}: " in anatomy._bytes.value for part in ("d", "dmin", "scales and mins"))
-    assert tensor.data.reshape(tensor.shape[0], -1)[1, :144].tobytes().hex() in text_of(anatomy._bytes)
-    assert f"= {tensor.to_float32()[1, 200]:.4g}.".replace("-", "−") in text_of(anatomy._bytes)
+    block = only(anatomy._frame["blocks"])
+    assert "own bytes" in block["origin"] and block["before"] is None
+    assert block["bytes"].tobytes() == tensor.data.reshape(tensor.shape[0], -1)[1, :144].tobytes()
+    assert f"= {tensor.to_float32()[1, 200]:.4g}.".replace("-", "−") in block["stories"][200]
 
 
-def test_odd_matrices(tmp_path):
+def test_odd_matrices(tmp_path, saved):
     tensors = {"<b>": np.ones((9, 300), np.float32), "zero": np.zeros((2, 32), np.float32)}
+    tensors["<b>"][7, 299] = np.inf
     path = write_gguf(tmp_path / "odd.gguf", {}, tensors | {"nan": np.full((2, 32), np.nan, np.float32)})
     anatomy = widgets.BlockAnatomy(path, format="q4_k")
-    anatomy._row.value, anatomy._column.value = 8, 299
-    assert "&lt;b&gt;, row 8" in anatomy._title.value and "No file could store" in anatomy._title.value
-    anatomy._tensor.value = "zero"
+    anatomy._set({"row": 6, "column": 299})
+    page = saved(anatomy)
+    expect(page.locator(".stage")).to_contain_text("<b>, row 6, columns 256 to 511")
+    expect(page.locator(".stage")).to_contain_text("No file could store")
+    enter(page.get_by_label("row", exact=True), "7")
+    expect(page.locator(".caption")).to_contain_text("This block holds inf")
+
+    anatomy._set({"row": 8})
+    assert "<b>, row 8" in only(anatomy._frame["blocks"])["origin"]  # saving left the whole matrix in reach
+    anatomy._set({"matrix": "zero"})
     anatomy.wait()
-    assert "zero, row 1" in anatomy._title.value
-    anatomy._tensor.value = "nan"
+    assert "zero, row 1" in only(anatomy._frame["blocks"])["origin"]
+    anatomy._set({"matrix": "nan"})
     with refused("holds nan"):
         anatomy.wait()
     with refused("no matrix 'other'"):
@@ -119,9 +129,27 @@ def test_odd_matrices(tmp_path):
         widgets.BlockAnatomy(write_gguf(tmp_path / "empty.gguf", {}))
 
 
-def test_in_the_browser(lab):
-    from playwright.sync_api import expect
+def test_a_weight_is_followed_into_its_bytes_with_no_python(saved):
+    name = "blk.0.ffn_down.weight"
+    weights = next(t.data for t in gguf.GGUFReader(tiny_path("phi3")).tensors if t.name == name)
+    page = saved(widgets.BlockAnatomy(tiny_path("phi3"), name), width=340, dark=True)
+    enter(page.get_by_label("row", exact=True), "3")
+    page.get_by_label("column").fill("48")
+    for kind, byte, digits in (("Q4_0", 2, slice(1)), ("Q8_0", 18, slice(2))):
+        page.get_by_label("format").select_option(kind)
+        block = gguf.quantize(weights[3, 32:64].astype(np.float32), gguf.GGMLQuantizationType[kind])
+        value = gguf.dequantize(block, gguf.GGMLQuantizationType[kind])[16]
+        story = f"= {value:.4g}. It was {weights[3, 48]:.4g}.".replace("-", "−")
+        expect(page.locator(".story")).to_contain_text(story)
+        expect(page.locator(".bytes")).to_have_text(block.tobytes().hex())
+        assert "".join(page.locator(".bytes u").all_text_contents()) == f"{block[byte]:02x}"[digits]
+        fits(page.locator("body"))
+        assert crowded_labels(page) == []
+    click_at(page.locator(".stage .after").nth(1 + 5))  # the first dot is in the key
+    expect(page.locator(".story")).to_contain_text("Column 37 has")
 
+
+def test_in_the_browser(lab):
     page = lab.run(
         f"import llamalab\nfrom llamalab import widgets\npath = {str(tiny_path('phi3'))!r}",
         "widgets.MergeStepper(llamalab.load_tokenizer(path), 'in the <script>')",
@@ -131,9 +159,11 @@ def test_in_the_browser(lab):
     stepper.get_by_role("button", name="Merge").click()
     expect(stepper).to_contain_text(re.compile(r"1 of \d+ merges"))
     expect(stepper.locator("script")).to_have_count(0)
-    before = anatomy.locator("img").get_attribute("src")
-    anatomy.get_by_role("button", name="Q8_0").click()
+    anatomy.get_by_label("format").select_option("Q8_0")
     expect(anatomy).to_contain_text("32 weights in 34 bytes")
-    expect(anatomy.locator("img")).not_to_have_attribute("src", before)
-    anatomy.locator(".noUi-handle").press("ArrowRight")
-    expect(anatomy).to_contain_text("Column 1 has")
+    anatomy.get_by_label("matrix").select_option("token_embd.weight")
+    expect(anatomy).to_contain_text("token_embd.weight, row 0")
+    enter(anatomy.get_by_label("row", exact=True), "300")
+    anatomy.get_by_label("column").press("ArrowRight")
+    expect(anatomy).to_contain_text("token_embd.weight, row 300")
+    expect(anatomy.locator(".story")).to_contain_text("Column 1 has")

@@ -5,17 +5,13 @@ import numpy as np
 from playwright.sync_api import expect
 
 from tests.support import tiny_path, write_gguf
+from tests.widgets.figures import enter
 
 LOAD = f"""
 import numpy as np, llamalab
 from llamalab import exercises, widgets
 model = llamalab.load({str(tiny_path("qwen2"))!r}, backend="numpy", context=512)
 """
-
-
-def enter(box, text):
-    box.fill(text)
-    box.press("Enter")
 
 
 def test_a_refused_text_has_no_merges(lab):
@@ -40,7 +36,7 @@ def test_a_short_window_is_drawn_and_a_block_is_chosen_before_its_step(lab):
     )
     live = page.locator(".llamalab-live")
     expect(live).to_contain_text("At index 0, the first red mark, it has -inf")
-    block, step = live.locator(".noUi-handle").first, live.locator(".noUi-handle").nth(1)
+    block, step = (live.get_by_label(name, exact=True) for name in ("block", "step"))
     block.press("ArrowRight")
     expect(live).to_contain_text("blk.1.attn_scores, token")
     step.press("ArrowRight")
@@ -48,9 +44,11 @@ def test_a_short_window_is_drawn_and_a_block_is_chosen_before_its_step(lab):
     block.press("ArrowRight")
     step.press("ArrowRight")
     expect(live).to_contain_text("logits, token")
-    enter(live.get_by_role("textbox").last, "0.03")
+    expect(step).to_have_attribute("max", "1")
+    enter(live.get_by_label("or type one"), "0.03")
     live.get_by_role("button", name="Go to the first divergence").click()
-    expect(live.get_by_text("blk.0.attn_scores, token")).to_be_visible()
+    expect(live.locator(".finding")).to_contain_text("blk.0.attn_scores, token")
+    expect(step).to_have_attribute("max", "16")
 
 
 def test_typed_numbers_and_a_narrow_window(lab):
@@ -58,7 +56,7 @@ def test_typed_numbers_and_a_narrow_window(lab):
         "from llamalab import widgets\nwidgets.BitInspector(1.5)", "widgets.MemoryComparison('llama-3.2-1b')"
     )
     bits, memory = page.locator(".llamalab-live").first, page.locator(".llamalab-live").nth(1)
-    context, budget = (memory.locator("input, .widget-readout:visible").nth(index) for index in (0, 1))
+    context, budget = (memory.get_by_label(f"or type a {name}") for name in ("context", "budget"))
     enter(budget, "3")
     expect(memory).to_contain_text("Within 3 GB: F16, Q8_0,")
     enter(context, "30,000")  # 0.98 GB
@@ -67,7 +65,18 @@ def test_typed_numbers_and_a_narrow_window(lab):
     expect(memory.get_by_role("alert")).to_contain_text("'plenty' is not a number")
     enter(budget, "3500 MB")
     expect(memory).to_contain_text("Within 3.5 GB: F16, Q8_0,")
+    enter(budget, "16 GiB")
+    expect(memory).to_contain_text("Within 17.2 GB: F32,")
+    enter(budget, "8G")
+    expect(memory).to_contain_text("Within 8 GB: F32,")
+    enter(context, "1M")
+    expect(memory).to_contain_text("cache takes 34.4 GB")  # 2 ** 20 tokens of 2 ** 15 bytes
+    memory.get_by_label("budget", exact=True).press("ArrowRight")
+    expect(memory).to_contain_text("Within 12 GB: none.")
+    expect(budget).to_have_value("")
 
+    bits.get_by_title("F16 bit 15: sign").first.click()
+    expect(bits.locator("input")).to_have_value("-1.5")
     page.set_viewport_size({"width": 1024, "height": 768})
     page.evaluate("jupyterapp.shell.expandLeft()")
     enter(bits.locator("input"), "65,504")

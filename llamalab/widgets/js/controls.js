@@ -15,13 +15,19 @@ function labelAt(control, index) {
 export function settingsText(described, state) {
   function words(control) {
     const value = state[control.name];
-    if (control.kind === "TextBox") return value && `“${value}”`;
+    if (control.kind === "Button") return "";
+    if (control.kind === "TextBox" || control.kind === "SearchList") return value && `“${value}”`;
     if (control.kind === "Checkbox") return value ? "on" : "off";
     return labelAt(control, indexOf(control, value));
   }
   const shown = described.filter((control) => !control.hidden && words(control));
   return shown.map((control) => `${control.label}: ${words(control)}`).join(" · ");
 }
+
+// For a figure's script: a control as Python described it, and the index and the label of its present option.
+export const controlNamed = (figure, name) => figure.data.controls.find((control) => control.name === name);
+export const chosenIndex = (figure, name) => indexOf(controlNamed(figure, name), figure.state[name]);
+export const chosenLabel = (figure, name) => labelAt(controlNamed(figure, name), chosenIndex(figure, name));
 
 // Each maker fills `box`, calls `set` with new values, and returns a function that shows a control and its value.
 // `move` sets other controls.
@@ -38,6 +44,8 @@ const MAKERS = {
       opening ??= value;
       input.max = control.options.length - 1;
       input.value = indexOf(control, value);
+      const longest = Math.min(Math.max(0, ...control.labels.map((label) => label.length)), 14);
+      output.style.width = longest > 8 ? `${longest}ch` : ""; // or the slider would change its length during a drag
       const words = labelAt(control, indexOf(control, value));
       if (output.textContent !== words) output.textContent = input.ariaValueText = words;
     };
@@ -57,7 +65,7 @@ const MAKERS = {
 
   NumberBox(box, first, set) {
     let control = first, shown;
-    const input = html(box, "input", { type: "number" });
+    const input = html(box, "input", { type: "number" }), limits = html(box, "span", { class: "limits" });
     input.onchange = () => {
       const index = input.value === "" ? indexOf(control, shown) : indexOf(control, input.valueAsNumber);
       input.value = shown = optionAt(control, clamp(index, 0, control.options.length - 1));
@@ -65,7 +73,9 @@ const MAKERS = {
     };
     return (latest, value) => {
       control = latest;
-      [input.min, input.max] = [optionAt(control, 0), optionAt(control, control.options.length - 1)];
+      const [least, most] = [optionAt(control, 0), optionAt(control, control.options.length - 1)];
+      [input.min, input.max] = [least, most];
+      limits.textContent = least < most ? `${number(least)} to ${number(most)}` : "";
       if (value !== shown) input.value = shown = value; // and otherwise leave what is being typed
     };
   },
