@@ -8,6 +8,7 @@ from llamalab.widgets.cache_designs import CacheDesigns
 from llamalab.widgets.cells import watch_cells
 from llamalab.widgets.chat import Chat
 from llamalab.widgets.divergence import TraceComparison
+from llamalab.widgets.experts import ExpertMap
 from llamalab.widgets.explorer import GGUFExplorer
 from llamalab.widgets.long_texts import CachePolicy, FlashTiles
 from llamalab.widgets.memory import MemoryComparison
@@ -31,6 +32,7 @@ __all__ = [
     "CachePolicy",
     "Chat",
     "DraftViewer",
+    "ExpertMap",
     "FlashTiles",
     "GGUFExplorer",
     "MemoryComparison",

@@ -8,8 +8,8 @@ from llamalab._errors import LlamalabError, whole_number
 from llamalab.model.model import Model, Prompt
 from llamalab.plots.inside import attention_map, prompt_ids, without_unseen
 from llamalab.plots.tokens import token_label
-from llamalab.text.prompts import opening_ids
 from llamalab.widgets.moving import MovingFigure, Slider, TextBox
+from llamalab.widgets.prompted import typed_ids
 
 MOST_TOKENS = 256  # every head's map is kept, and they grow with the square of this
 UNSEEN, NOT_A_SHARE = -1, -2  # sent in place of a share, as attention.js expects
@@ -35,13 +35,6 @@ class AttentionHeads(MovingFigure):
         self._read(ids)
         super().__init__(self._text, self._block, self._head)
 
-    def _read_text(self) -> None:
-        tokenizer = self._model.tokenizer
-        ids = opening_ids(tokenizer, self._text.value, special=True)
-        if ids[:2] == [tokenizer.bos_id] * 2:  # the text of a chat spells out its own
-            del ids[0]
-        self._read(prompt_ids(self._model, ids))
-
     def _read(self, ids: list[int]) -> None:
         if len(ids) > MOST_TOKENS:
             raise LlamalabError(f"The text has {len(ids):,} tokens, and there is room to show {MOST_TOKENS}.")
@@ -50,7 +43,7 @@ class AttentionHeads(MovingFigure):
 
     def _data(self) -> dict[str, Any]:
         if self._text.value != self._text_read:
-            self._read_text()
+            self._read(typed_ids(self._model, self._text.value))
         block, kinds = self._block.value, self._model.config.by_block
         self._head.disabled = kinds[block].recurrent
         if kinds[block].recurrent:

@@ -5,11 +5,20 @@ from typing import Any
 
 from llamalab._errors import LlamalabError
 from llamalab.model.model import Model
-from llamalab.text.prompts import is_chat
+from llamalab.plots.inside import prompt_ids
+from llamalab.text.prompts import is_chat, opening_ids
 from llamalab.widgets.chat import checked_model
 from llamalab.widgets.moving import Control, MovingFigure, TextBox
 
 DEFAULTS = dict(max_tokens=48, temperature=0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0, seed=0)
+
+
+def typed_ids(model: Model, text: str) -> list[int]:
+    """The ids of the text in a figure's box, which may spell out the special tokens of a chat."""
+    ids = opening_ids(model.tokenizer, text, special=True)
+    if ids[:2] == [model.tokenizer.bos_id] * 2:  # the text of a chat has its own
+        del ids[0]
+    return prompt_ids(model, ids)
 
 
 class PromptedFigure(MovingFigure):

@@ -39,6 +39,8 @@ def right_arguments(name, model):
     measured = {"time_by_operation": {"a": {"b": 1.0}}, "roofline": roof}
     taken = inspect.signature(getattr(plots, name, None) or getattr(widgets, name)).parameters
     by_parameter["source"] = measured.get(name, model)
+    if name == "ExpertMap":
+        by_parameter["model"] = tiny("mixtral")
     return {key: value for key, value in by_parameter.items() if key in taken}
 
 
@@ -65,7 +67,6 @@ def test_it_works_with_the_right_arguments(name, model):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_it_works_or_says_why_not(name, model, monkeypatch):
-    monkeypatch.setattr(base.Picture, "redraw", lambda *_, **__: None)
     monkeypatch.setattr(base.gc, "collect", lambda: None)
     function = getattr(plots, name, None) or getattr(widgets, name)
     parameters = [p for p in inspect.signature(function).parameters.values() if p.kind != p.VAR_KEYWORD]
