@@ -4,6 +4,7 @@ llguidance turns the schema into a grammar, and works out each mask by running t
 """
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -49,7 +50,25 @@ def checked_schema(schema: Any) -> str:
             f'json_schema has no "type", so {brief(schema)} would allow any JSON. Write it like '
             '{"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}.'
         )
+    json.loads(text, object_hook=_refuse_inexact_numbers)  # which visits every part of the schema
     return text
+
+
+def _refuse_inexact_numbers(part: dict[str, Any]) -> dict[str, Any]:
+    """llguidance takes these two cases without complaint, and then allows a number that does not fit."""
+    bounds = {key: value for key, value in part.items() if isinstance(value, int | float)}
+    low = bounds.get("exclusiveMinimum", bounds.get("minimum", -math.inf))
+    high = bounds.get("exclusiveMaximum", bounds.get("maximum", math.inf))
+    excluded = bounds.get("exclusiveMinimum" if low >= 0 else "exclusiveMaximum")
+    if excluded is not None and excluded % 1 == 0 and high - low < 1:
+        raise _cannot_follow(
+            f"{excluded} cannot be excluded from so narrow a range, so give a minimum and a maximum inside it"
+        )
+    choices = part["enum"] if isinstance(part.get("enum"), list) else [part.get("const")]
+    for value in (*choices, max(low, 0), min(high, 0)):
+        if isinstance(value, int) and float(value) != value:
+            raise _cannot_follow(f"{value} has more digits than a float64 holds, so make it a string")
+    return part
 
 
 class Schema:
