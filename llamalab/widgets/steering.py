@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from llamalab._errors import LlamalabError, brief, number
+from llamalab.backends.adjustments import Adjustment, token_set
 from llamalab.backends.reference import softmax
 from llamalab.files.blocks import Array
 from llamalab.generation.choosing import LogitsProcessor
-from llamalab.generation.request import logits_processors
+from llamalab.generation.request import checked_penalty
 from llamalab.generation.text import every_choice
 from llamalab.model.model import Model
 from llamalab.plots.tokens import percent, token_label
@@ -41,8 +42,12 @@ class TokenMask(PromptedFigure):
             seen.append(logits.copy())
             return logits
 
-        # The repetition penalty is a processor too, and must come after the look at the model's own logits.
-        processors = [watch, *logits_processors(self._processor, self._settings["repetition_penalty"]), watch]
+        def penalise(ids: list[int], logits: Array) -> Array:
+            penalty = checked_penalty(self._settings["repetition_penalty"])
+            return Adjustment(penalty, token_set(len(logits), ids)).penalised(logits)
+
+        # The penalty runs as a processor here, so that it comes after the look at the model's own logits.
+        processors = [watch, penalise, self._processor, watch]
         settings = self._settings | {"logits_processor": processors, "repetition_penalty": 1}
         ids = [token.id for token in every_choice(self._model.stream(self._prompt(), **settings))]
         if not ids:
