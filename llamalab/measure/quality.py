@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import TokenType
 
 from llamalab._display import html_table, progress, text_table
 from llamalab._errors import LlamalabError, brief, whole_number
@@ -19,6 +19,7 @@ from llamalab.model.model import Ids, Model, engine_of
 from llamalab.model.scoring import predictions
 from llamalab.text.prompts import text_ids
 from llamalab.text.tokenizer import checked_ids
+from llamalab.text.vocabulary import is_padding
 
 
 class _DefaultLength(int):
@@ -223,7 +224,6 @@ def _shared_ids(models: Sequence[Model], text: Any) -> np.ndarray:
 def _spellings(model: Model) -> dict[int, str]:
     """Without the unused tokens that pad a vocabulary, which each converter names in its own way."""
     tokens, types = (model.file.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
-    unused = {
-        i for i, kind in enumerate(types if isinstance(types, list) else []) if kind == TokenType.UNUSED
-    }
-    return {i: token for i, token in enumerate(tokens if isinstance(tokens, list) else []) if i not in unused}
+    tokens, types = (values if isinstance(values, list) else [] for values in (tokens, types))
+    pairs = enumerate(zip_longest(tokens, types))
+    return {i: token for i, (token, kind) in pairs if not is_padding(str(token), kind)}

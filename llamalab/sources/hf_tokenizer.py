@@ -48,8 +48,11 @@ def tokenizer_metadata(folder: Path, config: HFConfig) -> dict[str, Any]:
         keys = pipeline_keys(spec, settings if is_llama_tokenizer else None)
         added = _added_tokens(spec, settings, more)
         keys |= _vocabulary(spec, added, config.vocabulary, keys["ggml.model"] == "gpt2")
-        keys |= _special_ids(keys["ggml.tokens"], [settings, more], [config.settings, generation])
-        keys |= _added_ends(spec)
+        ends = _added_ends(spec)
+        keys |= _special_ids(keys["ggml.tokens"], [ends, settings, more], [config.settings, generation])
+        keys |= {f"ggml.add_{end}": end in ends for end in ("bos_token", "eos_token")}
+        if "bos_token" in ends:  # transformers adds nothing to what a chat template writes
+            keys["llamalab.add_bos_to_chats"] = False
         keys |= _template_keys(_chat_templates(folder, settings))
     except (KeyError, TypeError, AttributeError, ValueError, IndexError) as error:
         raise LlamalabError(f"The tokenizer files in {folder} are malformed: {brief(error)}.") from None
@@ -135,16 +138,19 @@ def _special_ids(tokens: list[str], by_text: list[Metadata], by_id: list[Metadat
     return keys
 
 
-def _added_ends(spec: Metadata) -> dict[str, bool]:
-    """Does encoding put a token before the text, or after it?
+def _added_ends(spec: Metadata) -> Metadata:
+    """The `bos_token` and `eos_token` that the post-processor puts around a text, if it puts any.
 
-    transformers asks only the post-processor, and adds nothing to what a chat template writes.
+    transformers goes by this alone, whatever `add_bos_token` in tokenizer_config.json says.
     """
     processors = steps(spec.section("post_processor"), "processors")
-    layout: Any = next((step["single"] for step in processors if step["type"] == "TemplateProcessing"), [{}])
-    add_bos, add_eos = "SpecialToken" in layout[0], "SpecialToken" in layout[-1]
-    keys = {"ggml.add_bos_token": add_bos, "ggml.add_eos_token": add_eos}
-    return keys | ({"llamalab.add_bos_to_chats": False} if add_bos else {})
+    layouts = [step["single"] for step in processors if step["type"] == "TemplateProcessing"]
+    pieces = [piece.get("SpecialToken", {}).get("id") for piece in layouts[0]] if layouts else [None]
+    if pieces.index(None) > 1 or pieces[::-1].index(None) > 1:
+        raise LlamalabError(
+            f"{spec.file} puts more than one token at an end of a text, which is not supported."
+        )
+    return Metadata({"bos_token": pieces[0], "eos_token": pieces[-1]}, spec.file)
 
 
 def _sampling_keys(generation: Metadata) -> dict[str, Any]:

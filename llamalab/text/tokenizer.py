@@ -161,7 +161,7 @@ class Tokenizer:
 
     def _bytes(self, token_id: int) -> bytes:
         if token_id >= len(self) or self._vocabulary.types[token_id] == TokenType.UNUSED:
-            return b""  # padding, which rounds the embedding table up to a handy size
+            return b""  # padding
         if self._is_special(token_id):
             spelling = self._vocabulary.spellings[token_id]
             if self._scheme.normaliser.prepends and token_id in self._special_tokens.normalized:

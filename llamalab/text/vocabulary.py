@@ -18,11 +18,17 @@ STOP_SPELLINGS = (
 STOP_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 MARKER = regex.compile(r"<[|｜].+[|｜]>|<(start|end)_of_\w+>")  # spelt as no ordinary text is
+PADDING = regex.compile(r"\[PAD\d+\]")
 # transformers' name for each special token's role, and GGUF's
 ROLES = {
     "bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "cls": "cls",
     "mask": "mask",
 }  # fmt: skip
+
+
+def is_padding(spelling: str, kind: int) -> bool:
+    """Padding rounds the embedding table up to a handy size. Ollama gives it the type of a real token."""
+    return kind == TokenType.UNUSED or (kind == TokenType.USER_DEFINED and bool(PADDING.fullmatch(spelling)))
 
 
 class Vocabulary:
@@ -33,7 +39,11 @@ class Vocabulary:
         self.our_keys = metadata.under("tokenizer.llamalab")  # for what GGUF has no key of its own
         self.default_ids = default_ids
         self.spellings: list[str] = self.keys.items("tokens", str)
-        self.types = list(self.per_token("token_type", TokenType.NORMAL, int))
+        kinds = self.per_token("token_type", TokenType.NORMAL, int)
+        self.types = [
+            TokenType.UNUSED if is_padding(spelling, kind) else kind
+            for spelling, kind in zip(self.spellings, kinds, strict=True)
+        ]
         self.ids = {spelling: i for i, spelling in enumerate(self.spellings)}
         self.stop_ids = self._find_stops()
         for i in self.stop_ids:

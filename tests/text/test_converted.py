@@ -22,6 +22,12 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text(encoding="utf-8")) | changes))
 
 
+def template_of(*pieces):
+    """A post-processor that puts these special tokens around the text, which is None."""
+    single = [{"SpecialToken": {"id": piece}} if piece else {"Sequence": {"id": "A"}} for piece in pieces]
+    return {"type": "TemplateProcessing", "single": single}
+
+
 def checkpoint(tmp_path, name, vocabularies=RECORD["vocabularies"]):
     """A tiny model with the tokenizer of this case, and with as many embeddings as that has tokens."""
     folder = shutil.copytree(DATA / "safetensors/mistral", tmp_path / "checkpoint")
@@ -69,6 +75,13 @@ def test_a_message_never_spells_a_control_token(tmp_path, name):
 def test_decoding_gives_back_the_spaces(tmp_path, name, text):
     tokenizer = tokenizer_of(checkpoint(tmp_path, name))
     assert tokenizer.decode(tokenizer.encode(text, special=True)) == f"<s>{text}"
+
+
+def test_the_post_processor_says_which_tokens_go_around_a_text(tmp_path):
+    folder = checkpoint(tmp_path, "Prepend")
+    edit(folder / "tokenizer.json", post_processor=template_of("<|user|>", None, "<|end|>"))
+    tokenizer = tokenizer_of(folder)
+    assert tokenizer.encode("") == [3, 4] and 2 in tokenizer.stop_ids
 
 
 def test_a_text_that_continues_another_gets_no_prefix(tmp_path):
@@ -149,6 +162,7 @@ def test_a_pre_tokenizer_gets_llama_cpps_name(tmp_path, name, pattern, behavior,
         ({"model": {"type": "Unigram", "vocab": []}}, "Unigram"),
         ({"model": RECORD["vocabularies"]["pieces"] | {"byte_fallback": False}}, "byte_fallback"),
         ({"normalizer": {"type": "NFKC"}}, "NFKC"),
+        ({"post_processor": template_of("<s>", "<s>", None)}, "more than one token"),
         ({"normalizer": None}, "does not turn spaces"),
         ({"pre_tokenizer": {"type": "Whitespace"}}, "Whitespace"),
     ],

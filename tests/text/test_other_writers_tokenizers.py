@@ -5,7 +5,8 @@ import warnings
 import pytest
 
 import llamalab
-from tests.support import altered, public, refused, tiny_path, write_gguf
+from llamalab import measure
+from tests.support import altered, public, refused, tiny, tiny_path, write_gguf
 
 PRE = "tokenizer.ggml.pre"
 TEXT = "  12345 camelCase's cafe\u0301 हिन्दी;\n/"
@@ -86,3 +87,32 @@ def test_every_id_in_ollamas_list_ends_a_reply(tmp_path):
 def test_qwen_composes_accents_whoever_wrote_the_file():
     tokenizer = llamalab.load_tokenizer(public("vocab/qwen2.gguf"))
     assert tokenizer.encode("cafe\u0301") == tokenizer.encode("caf\u00e9")
+
+
+def test_ollamas_padding_is_not_text(tmp_path):
+    keys = tiny().file.metadata
+    tokens, types = keys["tokenizer.ggml.tokens"][:-1], keys["tokenizer.ggml.token_type"][:-1]
+    ollamas, ours = (
+        llamalab.load(
+            altered(
+                tmp_path,
+                metadata={
+                    "tokenizer.ggml.tokens": [*tokens, name],
+                    "tokenizer.ggml.token_type": [*types, kind],
+                },
+            ),
+            backend="numpy",
+        )
+        for name, kind in (("[PAD0]", 4), ("[PAD319]", 5))
+    )
+    assert ollamas.tokenizer.decode([319]) == "" and 319 not in ollamas.tokenizer.encode("[PAD0]")
+    assert measure.compare_models(ollamas, ours, "The lamp").kl == 0
+
+
+def test_ollamas_gemma_may_list_an_image_token_that_has_no_embedding(tmp_path):
+    keys = tiny("gemma3").file.metadata
+    more = {"tokenizer.ggml.tokens": "<image_soft_token>", "tokenizer.ggml.token_type": 4}
+    path = altered(tmp_path, "gemma3", {key: [*keys[key], last] for key, last in more.items()})
+    greedy = dict(temperature=0, max_tokens=4)
+    reply = llamalab.load(path, backend="numpy").generate("The lamp", **greedy)
+    assert reply.ids == tiny("gemma3").generate("The lamp", **greedy).ids
