@@ -47,6 +47,15 @@ def program(name):
     return shutil.which(name) or pytest.skip(f"needs llama.cpp's {name} on PATH")
 
 
+def llama_cpp_logits(path, prompt, folder):
+    """llama.cpp's ids for a prompt, and its logits after the last of them. It writes files in `folder`."""
+    command = [program("llama-debug"), "-m", path, "-p", prompt, "-c", "256", "-t", "1", "--save-logits"]
+    command += ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--tensor-filter", "none"]
+    subprocess.run(command, check=True, capture_output=True, cwd=folder, timeout=300)
+    saved = folder / "data" / f"llamacpp-{path.stem}"
+    return np.fromfile(f"{saved}-tokens.bin", np.int32).tolist(), np.fromfile(f"{saved}.bin", np.float32)
+
+
 def tiny_path(name="llama2"):
     return DATA / ("families" if name in FAMILIES else "tiny") / f"{name}.gguf"
 

@@ -11,7 +11,7 @@ import pytest
 import llamalab
 from llamalab import measure
 from llamalab.sizing.recipes import RECIPES
-from tests.support import distance, program
+from tests.support import distance, llama_cpp_logits, program
 
 SMALL = measure.Shape(
     blocks=3, dim=256, heads=4, kv_heads=2, head_size=64, ffn_dim=256, vocabulary=300, tied=False
@@ -68,40 +68,33 @@ def test_each_tensor_has_the_type_that_llama_quantize_gives_it(tmp_path, name):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_random_blocks_are_spread_as_random_weights_are(tmp_path, recipe):
-    for tensor in gguf.GGUFReader(measure.random_model(SMALL, tmp_path / "x.gguf", recipe.upper())).tensors:
-        if len(tensor.shape) == 2:
-            values = gguf.dequantize(tensor.data, tensor.tensor_type) * SMALL.dim**0.5
-            assert tensor.tensor_type.name.endswith("_K")
-            assert abs(values.mean()) < 0.1 and 0.9 < values.std() < 1.1
+    tensors = gguf.GGUFReader(measure.random_model(SMALL, tmp_path / "x.gguf", recipe.upper())).tensors
+    matrices = [tensor for tensor in tensors if len(tensor.shape) == 2]
+    assert len(matrices) == 2 + 7 * SMALL.blocks
+    for tensor in matrices:
+        values = gguf.dequantize(tensor.data, tensor.tensor_type) * SMALL.dim**0.5
+        assert tensor.tensor_type.name.endswith("_K")
+        assert abs(values.mean()) < 0.1 and 0.9 < values.std() < 1.1
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("name", ["llama", "phi3", "gpt2", "gemma3", "qwen35", "granitemoe"])
 def test_llama_cpp_gets_the_same_logits_from_a_random_file(tmp_path, name, recipe):
-    llama_cpp = pytest.importorskip("llama_cpp", reason="needs llama-cpp-python")
-    path, ids = measure.random_model(CASES[name], tmp_path / "x.gguf", recipe), [5, 70, 200, 9]
-    peer = llama_cpp.Llama(
-        str(path), n_ctx=64, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False
-    )
-    peer.eval(ids)
+    path = measure.random_model(CASES[name], tmp_path / "x.gguf", recipe)
+    ids, theirs = llama_cpp_logits(path, "Hello", tmp_path)
     ours = llamalab.load(path, backend="numpy", context=64).logits(ids)
-    assert np.isfinite(ours).all()
-    assert distance(peer.scores[: len(ids)], ours) < 0.1  # it rounds activations to 8 bits
+    assert len(ids) > 3 and np.isfinite(ours).all()
+    assert distance(theirs, ours[-1]) < 0.1  # it rounds activations to 8 bits
 
 
 @pytest.mark.parametrize("cache_type", ["f32", "f16", "q8_0"])
 @pytest.mark.parametrize("name", ["llama", "windowed llama", "gemma3", "qwen35"])
-def test_the_cache_is_the_one_that_llama_cpp_allocates(tmp_path, capfd, name, cache_type):
-    llama_cpp = pytest.importorskip("llama_cpp", reason="needs llama-cpp-python")
+def test_the_cache_is_the_one_that_llama_cpp_allocates(tmp_path, name, cache_type):
     shape = CASES.get(name) or replace(SMALL, own_keys={"attention.sliding_window": 512})
-    path, kind = (
-        measure.random_model(shape, tmp_path / "x.gguf"),
-        gguf.GGMLQuantizationType[cache_type.upper()],
-    )
-    options = dict(type_k=kind, type_v=kind, flash_attn=True, swa_full=False)  # as its own programs run
-    llama_cpp.Llama(str(path), n_ctx=4096, n_threads=1, n_threads_batch=1, **options).close()
-    sizes = [
-        float(size) for size in re.findall(r"(?:KV|RS) buffer size = +([\d.]+) MiB", capfd.readouterr().err)
-    ]
+    path = measure.random_model(shape, tmp_path / "x.gguf")
+    command = [program("llama-completion"), "-m", path, "-p", "Hi", "-n", "1", "-c", "4096", "-t", "1", "-v"]
+    command += ["-fa", "on", "-ctk", cache_type, "-ctv", cache_type, "-no-cnv", "--fit", "off", "--no-warmup"]
+    run = subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=300)
+    sizes = [float(size) for size in re.findall(rb"(?:KV|RS) buffer size = +([\d.]+) MiB", run.stderr)]
     ours = measure.memory_table(path).cache_bytes(4096, cache_type) / 2**20
     assert ours == pytest.approx(sum(sizes), abs=0.005 * len(sizes))  # it prints two decimals
