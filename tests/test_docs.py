@@ -23,7 +23,9 @@ def test_the_jobs_run(tmp_path, monkeypatch):
     """Its Python blocks share their names. Each line of a shell block is a llamalab command."""
     monkeypatch.chdir(tmp_path)
     page, names = (ROOT / "docs/jobs.md").read_text(encoding="utf-8"), {}
-    for language, code in re.findall(r"```(python|sh)\n(.*?)```", page, re.DOTALL):
+    blocks = re.findall(r"```(python|sh)\n(.*?)```", page, re.DOTALL)
+    assert {language for language, _ in blocks} == {"python", "sh"}
+    for language, code in blocks:
         if language == "python":
             exec(code, names)
         else:

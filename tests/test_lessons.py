@@ -116,18 +116,21 @@ def test_the_files_that_it_mentions_exist(path):
     text = "\n".join(sources(path, "markdown") + sources(path, "code"))
     files = [file.relative_to(ROOT).as_posix() for file in (ROOT / "llamalab").rglob("*.py")]
     mentioned = re.findall(r"llamalab/[\w/]+\.py\b|(?<=`)[\w/]+\.py(?=`)", text)
+    assert mentioned, "a lesson ends by naming the file to read"
     assert [name for name in mentioned if not any(f"/{file}".endswith(f"/{name}") for file in files)] == []
 
 
-@each_lesson
-def test_the_dotted_names_in_its_prose_exist(path):
+def test_the_dotted_names_in_the_lessons_prose_exist():
     model = tiny()
     owners = dict(exercises=exercises, gpu=exercises.gpu, measure=measure, plots=plots, rope=rope)
     owners |= dict(widgets=widgets, model=model, cache=model.new_cache())
-    prose, traced = "\n".join(sources(path, "markdown")), model.trace([1])
-    for owner, rest in re.findall(rf"`({'|'.join(owners)})((?:\.\w+)+)", prose):
-        if owner + rest not in traced and not rest.endswith((".py", ".gguf")):
-            reduce(getattr, rest.split(".")[1:], owners[owner])
+    prose = "\n".join(cell for path in NOTEBOOKS.glob("*.ipynb") for cell in sources(path, "markdown"))
+    names = set(re.findall(rf"`((?:{'|'.join(owners)})(?:\.\w+)+)", prose)) - set(model.trace([1]))
+    assert "exercises.hint" in names
+    for name in names:
+        owner, *attributes = name.split(".")
+        if attributes[-1] not in ("py", "gguf"):  # a file, such as model.py
+            reduce(getattr, attributes, owners[owner])
 
 
 @each_lesson
@@ -147,7 +150,9 @@ def test_saved_copy_has_clean_outputs(path):
 @each_lesson
 def test_links_lead_to_lessons(path):
     prose = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
-    for target in re.findall(r"\]\((?!https?:|#|attachment:)([^)#]+)", prose):
+    targets = re.findall(r"\]\((?!https?:|#|attachment:)([^)#]+)", prose)
+    assert targets, "each lesson links to another"
+    for target in targets:
         assert (NOTEBOOKS / target).parent == NOTEBOOKS, "a learner's folder holds only the lessons"
         assert (NOTEBOOKS / target).exists()
 

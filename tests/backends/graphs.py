@@ -9,6 +9,7 @@ import numpy as np
 
 from llamalab.backends.contract import LAST_ROWS, NO_HOOKS, Step
 from llamalab.backends.layout import Layout, Span, Stored, keys_and_values, recurrent_state
+from llamalab.backends.recording import CALLBACK, fuse_attention, record
 from llamalab.backends.stepping import step_through
 from llamalab.files.tensor import Tensor
 from tests.backends.examples import NUMPY
@@ -147,6 +148,14 @@ def results(backend, forward, lengths, replayed):
         step = Step(inputs, tuple(span for span in spans if span.tokens))
         logits = runner(step, NO_HOOKS) if runner else step_through(backend, forward, LAYOUT, step)
         yield backend.to_numpy(logits).copy()
+
+
+def operations_in(seed, **options):
+    """The names of the graph's calls once attention is fused. A call that cannot be replayed is CALLBACK."""
+    tables = dict.fromkeys(("rope.cos", "rope.sin"), np.zeros((2, SIZE // 2), np.float32))
+    step = Step({"ids": np.zeros(2, int), LAST_ROWS: np.zeros(1, int), **tables}, (Span(None, 9, 0, 2),))
+    calls = fuse_attention(record(Graph(NUMPY, seed, **options), LAYOUT, step)).calls
+    return {call.op for call in calls} | {call.args[0] for call in calls if call.op == CALLBACK}
 
 
 def check_graph(backend, seed, lengths, tolerance=1e-4, **options):

@@ -9,12 +9,10 @@ import numpy as np
 import pytest
 
 from llamalab.backends import create, reference
-from llamalab.backends.contract import Step
-from llamalab.backends.layout import Span
 from llamalab.backends.operations import OPERATIONS
-from llamalab.backends.recording import CALLBACK, Recorder, fuse_attention, record
+from llamalab.backends.recording import CALLBACK, Recorder
 from tests.backends.examples import EXAMPLES, NUMPY, check_operation, normal, outcome
-from tests.backends.graphs import LAYOUT, Graph, check_graph
+from tests.backends.graphs import check_graph, operations_in
 from tests.support import refused
 
 LENGTHS = [(3, 0, 0), (1, 0, 0), (1, 18, 2), (1, 1, 1), (60, 0, 1), (0, 1, 0)]
@@ -60,9 +58,6 @@ def test_rope_on_the_queries_or_the_keys_alone(cpu, rope):
 
 
 def test_the_random_graphs_reach_every_operation_fused_and_not():
-    inputs = {"ids": np.zeros(2, int), "last_rows": np.zeros(1, int)}
-    step = Step(inputs | dict.fromkeys(("rope.cos", "rope.sin"), normal(2, 2)), (Span(None, 9, 0, 2),))
-    recordings = [fuse_attention(record(Graph(NUMPY, seed), LAYOUT, step)) for seed in SEEDS]
-    reached = {call.args[0] if call.op == CALLBACK else call.op for one in recordings for call in one.calls}
-    assert reached == {"attention", *OPERATIONS} - {"decay"}
-    assert 0.25 < np.mean([any(call.op == CALLBACK for call in one.calls) for one in recordings]) < 0.75
+    graphs = [operations_in(seed) for seed in SEEDS]
+    assert set().union(*graphs) == {"attention", CALLBACK, *OPERATIONS} - {"decay"}
+    assert 0.25 < np.mean([CALLBACK in graph for graph in graphs]) < 0.75

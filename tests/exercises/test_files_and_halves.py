@@ -45,8 +45,9 @@ def test_which_flipped_bits_the_reply_survives(default_model, tmp_path):
 
 def test_only_subnormals_lack_the_mark_of_bf16(default_model):
     for tensor in default_model.file.tensors.values():
-        if tensor.type == "F16":
+        if len(tensor.shape) == 2:
             bits = tensor.data.view(np.uint16)
+            assert tensor.type == "F16"
             assert not (bits[bits % 8 != 0] & 0x7C00).any()
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from llamalab import exercises, measure
 from llamalab.backends import reference
+from llamalab.course import kernel_checks
 from llamalab.course.lessons.kernel_maps import add_bias, rope_kernel, times_ten
 from llamalab.course.lessons.kernel_sums import sum_squares, tree_sum
 from llamalab.course.lessons.lesson11 import q8_matvec
@@ -16,6 +17,8 @@ from llamalab.course.lessons.lesson12 import row_matvec, warp_matvec
 from llamalab.exercises import gpu
 from llamalab.kernel_runner import launching
 from llamalab.kernel_runner.compilable import refuse_uncompilable
+from llamalab.kernel_runner.effort import Effort
+from llamalab.kernel_runner.errors import WorkNotShared
 from llamalab.plots.warps import ladder_reads
 from tests.support import python, random_matrix, refused, tiny
 
@@ -110,15 +113,23 @@ def f(x, out):
 }
 
 
-@pytest.mark.parametrize("card", [False, True], ids=["simulator", "beside a card"])
 @pytest.mark.parametrize("dodge", DODGES)
-def test_a_right_result_is_refused_if_the_threads_do_not_share_the_work(dodge, card, monkeypatch):
-    launch = launching.launch  # the card's part is played by the simulator, whose count is then unused
-    monkeypatch.setattr(launching, "has_gpu", lambda: card)
-    monkeypatch.setattr(launching, "launch", lambda *given: launch(*given, simulate=True))
+def test_a_right_result_is_refused_if_the_threads_do_not_share_the_work(dodge):
     verdict = exercises.check(dodge.partition(":")[0], typed(DODGES[dodge]))
     assert verdict.status == "failed" and "WorkNotShared" in verdict.message
     assert verdict.message.startswith(("One thread loops", "The additions are made one after"))
+
+
+def test_beside_a_card_the_simulator_goes_first_and_the_card_gives_the_result(monkeypatch):
+    def card(kernel, blocks, threads, x, out):
+        out[:] = 42
+
+    monkeypatch.setattr(launching, "has_gpu", lambda: True)
+    monkeypatch.setattr(launching, "launch", card)
+    kernel, x = typed("def f(x, out): out[0] = x[0] + x[1]"), np.ones(2, np.float32)
+    assert kernel_checks.result(kernel, 1, 1, [x], 1, Effort(numbers=2)).tolist() == [42]
+    with pytest.raises(WorkNotShared):
+        kernel_checks.result(kernel, 1, 1, [x], 1, Effort(numbers=1))
 
 
 def test_a_row_that_is_shared_out_in_another_way_passes():

@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from gguf import GGUFValueType as Type
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -87,6 +87,7 @@ def test_a_file_cut_at_any_byte_is_incomplete(tmp_path_factory, length):
 
 
 @given(st.integers(0, 1200) | st.integers(5000, 8000), st.integers(0, 255))
+@example(0, WHOLE[0])  # no change, which must run
 def test_a_changed_header_byte_runs_or_is_refused(tmp_path_factory, at, byte):
     (path := tmp_path_factory.mktemp("bad") / "bad.gguf").write_bytes(
         WHOLE[:at] + bytes([byte]) + WHOLE[at + 1 :]
@@ -96,7 +97,7 @@ def test_a_changed_header_byte_runs_or_is_refused(tmp_path_factory, at, byte):
             outcome = llamalab.load(path, backend="numpy").logits([1, 2]).shape
     except llamalab.LlamalabError as error:
         outcome = str(error)
-    assert outcome == (2, 320) or "bad.gguf" in outcome
+    assert outcome == (2, 320) or (byte != WHOLE[at] and "bad.gguf" in outcome)
 
 
 def test_half_a_file_gives_both_sizes(tmp_path):

@@ -19,7 +19,7 @@ from llamalab.files.blocks import DECODERS
 from llamalab.model.model import engine_of
 from tests.backends.cuda.micro import MODELS, micro_model
 from tests.backends.examples import check_operation, normal
-from tests.backends.graphs import check_graph
+from tests.backends.graphs import check_graph, operations_in
 from tests.support import distance, random_matrix, refused
 
 pytestmark = pytest.mark.gpu(simulator=True)
@@ -122,12 +122,14 @@ def test_activations_beyond_float16(tmp_path, either_path):
     assert distance(model.logits(IDS[1:3], cache=ours), trace["logits"][1:]) < 5e-3
 
 
-@pytest.mark.parametrize(("seed", "rope"), [(3, "q"), (0, "k")], ids=["experts", "deltanet"])
-def test_a_batch_through_experts_or_a_deltanet_with_half_of_rope(seed, rope):
+@pytest.mark.parametrize(("seed", "rope", "op"), [(3, "q", "expert_matmul"), (0, "k", "delta_rule")])
+def test_a_batch_through_experts_or_a_deltanet_with_half_of_rope(seed, rope, op):
+    assert op in operations_in(seed, rope=rope, oddness=0)
     check_graph(create("cuda"), seed, [(2, 1)], tolerance=5e-3, rope=rope, oddness=0)
 
 
 def test_attention_that_cannot_be_fused_runs_between_two_graphs():
+    assert "attention" not in operations_in(5)
     check_graph(create("cuda"), 5, [(1,), (1,)])
     check_graph(create("cuda"), 5, [(1, 1)], tolerance=5e-3)
 
