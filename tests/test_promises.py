@@ -14,7 +14,7 @@ from llamalab import cli, exercises, measure, plots, rope, widgets
 from llamalab.backends.operations import REPLACEABLE
 from llamalab.exercises.checker.catalog import declared
 from llamalab.plots.diagrams import diagram_names
-from llamalab.sizing.presets import ROPES
+from llamalab.sizing.presets import NAMES
 from tests.support import DATA, ROOT, distance, expected, tiny
 
 RECORD = DATA / "public.txt"
@@ -77,7 +77,7 @@ def words():
         yield f"llamalab {name} {' '.join(flags)}"
     yield from (described(f"exercise {exercise.name}", exercise.solution) for _, exercise in declared())
     yield from (f"trace {name}" for name in tiny("qwen3").trace([1]) if not re.match(r"blk\.[1-9]", name))
-    listed = {"operation": REPLACEABLE, "fault": exercises.FAULTS, "preset": ROPES, "shape": measure.SHAPES}
+    listed = {"operation": REPLACEABLE, "fault": exercises.FAULTS, "preset": NAMES, "shape": measure.SHAPES}
     yield from (f"{kind} {name}" for kind, values in listed.items() for name in values)
     yield from (f"diagram {name}" for name in diagram_names())
     for name in sorted(set(re.findall(r'gpu\.source\("([\w.]+)"\)', lesson_text()))):

@@ -18,6 +18,7 @@ class Fit:
         self.config = outline.known_config(f"its cache cannot be counted. Its weights take {weights}")
         self.table = table_of(outline, [*USUAL_FORMATS, *[STORED] * bool(outline.stored)])
         self.trained, self.budget, self.engine = outline.trained_context, budget, engine
+        self.repository = outline.repository
         self.context = context or self.trained or DEFAULT_CONTEXT_LIMIT
         self.caches = {
             kind: self.table.cache_bytes(self.context, kind, engine=engine)
@@ -60,7 +61,8 @@ class Fit:
         return "\n\n".join([*parts, "\n".join(self._notes())])
 
     def _notes(self) -> list[str]:
-        notes = [f"The cache is {self.engine}'s, for one sequence.", *self._window_notes()]
+        notes = [f"This preset is {self.repository}."] if self.repository else []
+        notes += [f"The cache is {self.engine}'s, for one sequence.", *self._window_notes()]
         notes += _other_notes(self.config, self.engine)
         if self.trained:
             beyond = f", which is less than {self.context:,}" if self.context > self.trained else ""

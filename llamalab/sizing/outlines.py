@@ -35,6 +35,7 @@ class Outline:
     trained_context: int | None = None
     stored: dict[str, int] = field(default_factory=dict)  # each tensor's bytes, if there is a GGUF file
     refusal: str = ""  # why there is no config
+    repository: str = ""  # the model that a preset describes
 
     def known_config(self, needed_for: str) -> Config:
         if self.config is None:
@@ -73,12 +74,12 @@ def _of_shape(name: str, shape: Shape, trained_context: int | None = None) -> Ou
 
 
 def _of_preset(name: str) -> Outline:
-    shape, rope = PRESETS[name]
+    repository, shape, rope = PRESETS[name]
     if shape is None:
         raise LlamalabError(
             f"{name} does not run here, so only its RoPE is known, and it cannot be counted. {_names()}"
         )
-    return _of_shape(name, shape, rope.trained_context)
+    return replace(_of_shape(name, shape, rope.trained_context), repository=repository)
 
 
 def _of_config(name: str, keys: Metadata) -> Outline:

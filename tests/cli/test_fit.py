@@ -38,6 +38,9 @@ def test_sizes_as_people_write_them(capsys, context, budget, wanted):
         ("gemma-3-4b --engine llamalab", "window of 1,024 tokens saves nothing"),
         ("qwen3.5-0.8b", "18 of 24 blocks are recurrent"),
         ("granite-3-1b-a400m", "All 32 experts are counted"),
+        ("granite-3-1b-a400m", "granite-3.0-1b-a400m: "),
+        ("granite-3.1-1b-a400m", "limit is 131,072 tokens"),
+        ("qwen2.5-7b", "This preset is Qwen/Qwen2.5-7B-Instruct."),
         ("llama-2-7b --context 8k", "limit is 4,096 tokens, which is less than 8,192"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Write tiny checkpoints with unusual settings, and record transformers' logits for them and for real GPT-2.
+"""Write tiny checkpoints with unusual settings, and record transformers' logits for them and for real ones.
 
 python make_checkpoints.py OUT
 """
@@ -34,15 +34,16 @@ def tiny(out):
         np.savez(out / f"{name}.npz", ids=ids[0].numpy(), logits=logits)
 
 
-def real_gpt2(out):
-    name, text = "openai-community/gpt2", PASSAGE.read_text(encoding="utf-8")
+def real(name, target):
+    text = PASSAGE.read_text(encoding="utf-8")
     ids = hf.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     top = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids).logits[0].topk(4)
     arrays = dict(text=text, ids=ids[0].int(), top_ids=top.indices.int(), top_logits=top.values)
-    np.savez_compressed(out / "real-gpt2.npz", **arrays)
+    np.savez_compressed(target, **arrays)
 
 
 if __name__ == "__main__":
     with torch.no_grad():
         tiny(Path(sys.argv[1]))
-        real_gpt2(Path(sys.argv[1]))
+        real("openai-community/gpt2", Path(sys.argv[1], "real-gpt2.npz"))
+        real("ibm-granite/granite-3.1-1b-a400m-instruct", Path(sys.argv[1], "real-granite.npz"))

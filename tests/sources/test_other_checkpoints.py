@@ -1,4 +1,4 @@
-"""GPT-2, SmolLM3 and sliding windows, from their checkpoints to transformers' logits."""
+"""GPT-2, Granite, SmolLM3 and sliding windows, from their checkpoints to transformers' logits."""
 
 import json
 import shutil
@@ -13,6 +13,7 @@ from tests.support import DATA, distance, refused
 
 FOLDER = DATA / "checkpoints"
 GPT2 = "hf://openai-community/gpt2"
+GRANITE = "hf://ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def checkpoint(name, tmp_path, **changes):
@@ -61,9 +62,10 @@ def test_a_gpt2_that_would_run_wrongly_is_refused(tmp_path, key, value, message)
 
 
 @pytest.mark.slow
-def test_real_gpt2_matches_transformers():
-    model = llamalab.load(GPT2, backend="numpy")
-    with np.load(FOLDER / "real-gpt2.npz") as saved:
+@pytest.mark.parametrize(("name", "address"), [("gpt2", GPT2), ("granite", GRANITE)])
+def test_trained_weights_match_transformers(name, address):
+    model = llamalab.load(address, backend="numpy")
+    with np.load(FOLDER / f"real-{name}.npz") as saved:
         ids = model.tokenizer.encode(str(saved["text"]))
         assert ids == saved["ids"].tolist() and len(ids) > 300
         top = np.take_along_axis(model.logits(ids), saved["top_ids"], axis=1)
