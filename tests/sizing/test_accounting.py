@@ -139,7 +139,7 @@ def test_a_config_counts_as_transformers_and_as_the_converted_file(tmp_path, cas
     if case["name"] in EVERY_MODEL:
         converted = measure.memory_table(tiny_path(case["name"]), FORMATS)
         assert table.cache_bytes(5000) == converted.cache_bytes(5000)
-        for dtype in FORMATS if case["name"] != "qwen35" else ():  # its file has a draft block too
+        for dtype in () if "qwen35" in case["name"] else FORMATS:  # its file has a draft block too
             rope_factors = {"vectors": 0}
             assert table.nbytes[dtype] | rope_factors == converted.nbytes[dtype] | rope_factors
 

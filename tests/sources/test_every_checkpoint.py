@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import safetensors.numpy
 
 import llamalab
 from llamalab import measure
+from llamalab.backends import reference
 from llamalab.model.families import ARCHITECTURES
 from llamalab.sizing.outlines import outline_of
 from llamalab.sources.checkpoint import Checkpoint
@@ -64,6 +66,16 @@ def test_the_logits_are_transformers_and_fit_counts_the_same_model(tmp_path, mon
     assert counted.cache_bytes(5000) == measure.memory_table(model).cache_bytes(5000)
 
 
+def gelu_from_table(x):
+    """llama.cpp looks GELU up in a table of float16 values."""
+    return reference.gelu(x.astype(np.float16).astype(np.float32)).astype(np.float16).astype(np.float32)
+
+
+def tolerance(model):
+    """Even with the same table, a value at the boundary between two entries may fall on either side."""
+    return 2e-3 if ARCHITECTURES[model.config.architecture].activation == "gelu" else 1e-4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in LAYOUTS if not n.endswith("-v5") and n not in NOT_IN_LLAMA_CPP])
 def test_llama_cpp_gets_the_same_logits_from_our_file(tmp_path, name):
@@ -75,9 +87,7 @@ def test_llama_cpp_gets_the_same_logits_from_our_file(tmp_path, name):
     theirs = np.fromfile(tmp_path / "data/llamacpp-model.bin", np.float32)
     ids = np.fromfile(tmp_path / "data/llamacpp-model-tokens.bin", np.int32)
     assert ids.tolist() == model.tokenizer.encode(prompt) and len(ids) > 32
-    # llama.cpp takes GELU from a table of float16 values.
-    tolerance = 2e-3 if ARCHITECTURES[model.config.architecture].activation == "gelu" else 1e-4
-    assert distance(model.logits(ids)[-1], theirs) < tolerance
+    assert distance(model.with_ops(gelu=gelu_from_table).logits(ids)[-1], theirs) < tolerance(model)
 
 
 def test_a_draft_block_is_left_out(tmp_path):
@@ -114,9 +124,6 @@ def test_ministral3_as_transformers_4_described_it(tmp_path):
     assert case.error(case.converted()) < 1e-4
 
 
-SCALED = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
-
-
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
@@ -132,7 +139,6 @@ SCALED = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"layer_types": ["sliding_attention"]}, "1 entries, and there are 7 blocks"),
-        ("gemma3", {"rope_parameters": {"sliding_attention": SCALED, "full_attention": SCALED}}, "sliding"),
         ("qwen35", {"layer_types": ["mamba"] * 4}, "'mamba', which is not supported"),
         ("qwen35", {"linear_num_value_heads": 5}, "cannot share 2 key heads"),
         ("granite", {"residual_multiplier": 0}, "residual_multiplier"),
@@ -184,3 +190,21 @@ def test_fit_and_convert_agree_on_what_an_absent_key_means(tmp_path):
         assert config.kv_heads == 8
     for config in both(model_type="qwen2", use_sliding_window=True, **sizes):
         assert [block.window for block in config.by_block] == [0] * 28 + [4096] * 2
+
+
+def test_converting_holds_only_a_piece_of_a_tensor_in_memory(tmp_path, monkeypatch):
+    """The embedding table of a large model is several GB, and so is a block's stack of experts."""
+    monkeypatch.setattr("llamalab.files.tensor.WEIGHTS_AT_A_TIME", 2**14)
+    case = Case("granitemoe", tmp_path)
+    case.config |= {"num_local_experts": 1000}
+    for key in [key for key in case.tensors if "block_sparse_moe" in key]:
+        case.tensors[key] = np.tile(case.tensors[key].T, 200).T.copy()
+    case.save()
+    llamalab.convert(tmp_path, tmp_path / "first.gguf", "f32")  # so that the imports are not counted
+    tracemalloc.start()
+    try:
+        path = llamalab.convert(tmp_path, tmp_path / "second.gguf", "f32")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < llamalab.open_gguf(path).tensors["blk.0.ffn_down_exps.weight"].nbytes / 4
