@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import gguf
 import numpy as np
@@ -28,7 +28,13 @@ FILE_TYPES = {
     "q4_0": gguf.LlamaFileType.MOSTLY_Q4_0,
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
-ALWAYS_F32 = ("_norm.weight", "position_embd.weight", "ffn_gate_inp.weight", "ssm_conv1d.weight")
+ALWAYS_F32 = (
+    "_norm.weight",
+    "position_embd.weight",
+    "ffn_gate_inp.weight",
+    "ffn_gate_inp_shexp.weight",
+    "ssm_conv1d.weight",
+)
 
 
 class Pending(NamedTuple):
@@ -100,7 +106,8 @@ def write(
         delay = 0 if total > 2e7 else 5
         with progress(desc=f"Writing {dtype or target.name}", total=total, unit="B", delay=delay) as bar:
             for name, tensor in contents.tensors.items():
-                writer.write_tensor_data(stored_as(name, tensor, types[name]))
+                streamed: Any = _Streamed(sizes[name], _pieces(name, tensor, types[name]))
+                writer.write_tensor_data(streamed)
                 bar.update(sizes[name])
     return target
 
@@ -121,14 +128,32 @@ def _check_storable(key: str, typed: GGUFValue) -> None:
 
 
 def stored_as(name: str, tensor: Pending, kind: str) -> np.ndarray:
-    """All of a tensor's bytes, in the type `kind`."""
+    """All of a small tensor's bytes, in the type `kind`."""
+    return np.concatenate([piece.reshape(-1).view(np.uint8) for piece in _pieces(name, tensor, kind)])
+
+
+def _pieces(name: str, tensor: Pending, kind: str) -> Iterator[np.ndarray]:
+    """A tensor's bytes in the type `kind`, a few rows at a time."""
     if (original := tensor.original) and original.type == kind and not original._big_endian:
-        return original.data
-    if tensor.encoded:
-        return tensor.encoded(kind)
-    assert tensor.rows
-    count, row_shape = (tensor.shape or (1,))[0], tensor.shape[1:]
-    out = np.empty((count, stored_bytes(row_shape, kind)), np.uint8)
-    for start, stop in row_ranges(tensor.shape):
-        out[start:stop] = encode(name, tensor.rows(start, stop), kind).reshape(-1, out.shape[1])
-    return out
+        yield original.data
+    elif tensor.encoded:
+        yield tensor.encoded(kind)
+    else:
+        assert tensor.rows
+        for start, stop in row_ranges(tensor.shape):
+            values = tensor.rows(start, stop)
+            if values.ndim > 2:  # one expert can be large, so it is encoded in pieces too
+                values = values.reshape(-1, values.shape[-1])
+            for first, last in row_ranges(values.shape):
+                yield encode(name, values[first:last], kind)
+
+
+class _Streamed(NamedTuple):
+    """As much of an array as GGUFWriter uses, so that a whole tensor is never in memory."""
+
+    nbytes: int
+    pieces: Iterator[np.ndarray]
+
+    def tofile(self, stream: BinaryIO) -> None:
+        for piece in self.pieces:
+            piece.tofile(stream)

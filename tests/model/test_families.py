@@ -1,5 +1,6 @@
 """What is particular to the families beyond Llama. test_logits.py and test_batches.py check their logits."""
 
+import ast
 import re
 import warnings
 from dataclasses import replace
@@ -13,6 +14,7 @@ from llamalab.backends import reference
 from llamalab.backends.operations import OPERATIONS, REPLACEABLE
 from llamalab.files.tensor import Tensor
 from llamalab.model.families import ARCHITECTURES
+from llamalab.sources.hf_config import FAMILY_OF, VISION_TYPES
 from tests.support import (
     FAMILIES,
     ROOT,
@@ -38,9 +40,45 @@ def gives_the_logits_of(name, path, backend="numpy"):
     return distance(llamalab.load(path, backend=backend).logits(ids), logits) < 1e-4
 
 
-def test_no_backend_names_a_family():
-    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "llamalab/backends").rglob("*.py"))
-    assert re.findall(rf"""["'](?:{"|".join(ARCHITECTURES)})["']|\.architecture\b""", source) == []
+def names_that_decide(tree, names):
+    """The lines on which one of `names` is compared with something, looked up, or kept in a table."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Compare):
+            operands = [node.left, *node.comparators]
+        elif isinstance(node, ast.Tuple | ast.Set | ast.List):
+            operands = node.elts
+        elif isinstance(node, ast.Dict):
+            operands = node.keys
+        elif isinstance(node, ast.MatchValue):
+            operands = [node.value]
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("startswith", "endswith"):
+            operands = node.args
+        else:
+            continue
+        yield from (one.lineno for one in operands if isinstance(one, ast.Constant) and one.value in names)
+
+
+def test_only_the_families_and_the_rope_tables_branch_on_an_architectures_name():
+    names = {*ARCHITECTURES, *FAMILY_OF, *VISION_TYPES}
+    # GGUF uses the same words for the two kinds of tokenizer and for some pre-tokenizers.
+    about_tokenizers = re.compile(r"ggml\.model|SCHEMES|ASSUME_NFC")
+    found = []
+    for path in (ROOT / "llamalab").rglob("*.py"):
+        place = path.relative_to(ROOT / "llamalab").as_posix()
+        if place.startswith(("model/families/", "rope/")) or place == "sizing/presets.py":
+            continue
+        source = path.read_text(encoding="utf-8")
+        for number in names_that_decide(ast.parse(source), names):
+            line = source.split("\n")[number - 1]
+            is_example_text = place.startswith("course/") and "architecture" not in line
+            if not (is_example_text or about_tokenizers.search(line)):
+                found.append(f"{place}:{number}")
+    assert found == []
+
+
+def test_no_backend_asks_for_the_architecture():
+    for path in (ROOT / "llamalab/backends").rglob("*.py"):
+        assert not re.search(r"\.architecture\b", path.read_text(encoding="utf-8")), path
 
 
 def test_the_config_describes_each_block():
@@ -166,6 +204,14 @@ def test_ollamas_spelling_of_qwen35(tmp_path):
     tensors |= {f"{name}.bias": None for name in tensors}
     path = altered(tmp_path, "qwen35", keys | {"qwen35.rope.dimension_sections": [2, 1, 1]}, tensors)
     assert gives_the_logits_of("qwen35", path)
+
+
+def test_qwen35moe_as_published_files_have_it(tmp_path):
+    """They state no feed_forward_length, and llama-quantize stores the shared expert's gate as a vector."""
+    gates = [f"blk.{index}.ffn_gate_inp_shexp.weight" for index in range(4)]
+    tensors = {name: values("qwen35moe", name).ravel() for name in gates}
+    path = altered(tmp_path, "qwen35moe", {"qwen35moe.feed_forward_length": None}, tensors)
+    assert gives_the_logits_of("qwen35moe", path)
 
 
 def test_stacked_experts(tmp_path, backend):

@@ -73,7 +73,7 @@ def gelu_from_table(x):
 
 def tolerance(model):
     """Even with the same table, a value at the boundary between two entries may fall on either side."""
-    return 2e-3 if ARCHITECTURES[model.config.architecture].activation == "gelu" else 1e-4
+    return 1e-3 if ARCHITECTURES[model.config.architecture].activation == "gelu" else 1e-4
 
 
 @pytest.mark.slow
