@@ -135,6 +135,8 @@ def _text_settings(whole: Metadata) -> Metadata:
         raise _unsupported(whole, text.model_type)
     values: dict[str, Any] = defaults_for(text.model_type)
     values |= FAMILY_OF[text.model_type].model_types[text.model_type].defaults
+    if VISION_TYPES.get(outer_type) is False:  # the outer model's default wins
+        values["tie_word_embeddings"] = False
     values |= text.stated.values
     if "n_layer" in text.stated and "num_hidden_layers" not in text.stated:  # GPT-2's spelling
         values["num_hidden_layers"] = text.stated.get("n_layer")

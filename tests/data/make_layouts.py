@@ -78,6 +78,7 @@ VISION = {
     "qwen35-vision": ("Qwen3_5", ("Qwen3_5Text", QWEN35 | TIED), QWEN3_VIT),
     "qwen35moe-vision": ("Qwen3_5Moe", TEXT["qwen35moe"], QWEN3_VIT),
 }
+OTHER_TYPES = {"gpt2", "qwen2", "qwen2_vl_text", "qwen3", "smollm3"}  # with no case here
 
 
 def text_config(family, settings):
@@ -122,6 +123,14 @@ def write(out):
                 record(auto, folder, new, out / f"{name}-v5.npz")
 
 
+def write_defaults(out):
+    """For each model type, the config that transformers makes when it is given no keys at all."""
+    types = sorted({config.get_text_config().model_type for *_, config in configs()} | OTHER_TYPES)
+    lines = [json.dumps(json.loads(hf.AutoConfig.for_model(name).to_json_string())) for name in types]
+    (out / "defaults.jsonl").write_text("\n".join(lines) + "\n")
+
+
 if __name__ == "__main__":
     with torch.no_grad():
         write(Path(sys.argv[1]))
+    write_defaults(Path(sys.argv[1]))

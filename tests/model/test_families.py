@@ -61,7 +61,7 @@ def names_that_decide(tree, names):
 def test_only_the_families_and_the_rope_tables_branch_on_an_architectures_name():
     names = {*ARCHITECTURES, *FAMILY_OF, *VISION_TYPES}
     # GGUF uses the same words for the two kinds of tokenizer and for some pre-tokenizers.
-    about_tokenizers = re.compile(r"ggml\.model|SCHEMES|ASSUME_NFC")
+    about_tokenizers = re.compile(r"""ggml\.model|"model"|SCHEMES|ASSUME_NFC""")
     found = []
     for path in (ROOT / "llamalab").rglob("*.py"):
         place = path.relative_to(ROOT / "llamalab").as_posix()
@@ -207,11 +207,13 @@ def test_ollamas_spelling_of_qwen35(tmp_path):
 
 
 def test_qwen35moe_as_published_files_have_it(tmp_path):
-    """They state no feed_forward_length, and llama-quantize stores the shared expert's gate as a vector."""
+    """They may leave the widths out, and llama-quantize stores the shared expert's gate as a vector."""
     gates = [f"blk.{index}.ffn_gate_inp_shexp.weight" for index in range(4)]
     tensors = {name: values("qwen35moe", name).ravel() for name in gates}
-    path = altered(tmp_path, "qwen35moe", {"qwen35moe.feed_forward_length": None}, tensors)
-    assert gives_the_logits_of("qwen35moe", path)
+    keys = {f"qwen35moe.{kind}feed_forward_length": None for kind in ("", "expert_shared_")}
+    assert gives_the_logits_of("qwen35moe", altered(tmp_path, "qwen35moe", keys, tensors))
+    with refused("must have experts"):
+        llamalab.load(altered(tmp_path, "qwen35moe", {"qwen35moe.expert_count": None}))
 
 
 def test_stacked_experts(tmp_path, backend):

@@ -29,6 +29,7 @@ def mixture(architecture, experts, blocks, **keys):
 
 
 THIN = dict(heads=2, kv_heads=1, head_size=16, ffn_dim=32)  # so that many blocks stay a small file
+QWEN35_KEYS = measure.SHAPES["qwen3.5-0.8b"].own_keys
 CASES = {
     "llama": SMALL,
     "tied": replace(SMALL, blocks=9, tied=True),
@@ -42,6 +43,14 @@ CASES = {
     "gpt2": replace(SMALL, kv_heads=4, architecture="gpt2", tied=True, own_keys={"context_length": 64}),
     "gemma3": like("gemma-3-270m", blocks=7, dim=320, tied=True),
     "qwen35": like("qwen3.5-0.8b", blocks=4, head_size=256, tied=True),
+    "qwen35moe": mixture(
+        "qwen35moe",
+        4,
+        4,
+        **QWEN35_KEYS,
+        expert_feed_forward_length=256,
+        expert_shared_feed_forward_length=256,
+    ),
     "mixtral": mixture("llama", 8, 3),
     "qwen3moe": mixture("qwen3moe", 4, 5, expert_feed_forward_length=96),
     "granitemoe": mixture("granitemoe", 3, 4, logit_scale=6.0, expert_shared_feed_forward_length=256),

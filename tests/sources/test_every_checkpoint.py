@@ -12,9 +12,11 @@ import safetensors.numpy
 import llamalab
 from llamalab import measure
 from llamalab.backends import reference
+from llamalab.files.metadata import Metadata
 from llamalab.model.families import ARCHITECTURES
 from llamalab.sizing.outlines import outline_of
 from llamalab.sources.checkpoint import Checkpoint
+from llamalab.sources.hf_config import FAMILY_OF, HFConfig
 from tests.data.seeded import seeded_tensor
 from tests.support import DATA, distance, program, refused
 
@@ -176,6 +178,16 @@ def test_a_wrong_tensor_is_refused_by_name(tmp_path, name, key, tensor, message)
         del case.tensors[key]
     with refused(message):
         case.converted()
+
+
+@pytest.mark.parametrize("model_type", FAMILY_OF)
+def test_an_absent_key_has_transformers_default(model_type):
+    lines = (DATA / "layouts/defaults.jsonl").read_text().splitlines()
+    (full,) = (config for config in map(json.loads, lines) if config["model_type"] == model_type)
+    theirs, ours = (
+        HFConfig(Metadata(config, "config.json")) for config in (full, {"model_type": model_type})
+    )
+    assert (ours.keys, ours.tied, ours.biased) == (theirs.keys, theirs.tied, theirs.biased)
 
 
 def test_fit_and_convert_agree_on_what_an_absent_key_means(tmp_path):

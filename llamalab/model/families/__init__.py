@@ -104,19 +104,18 @@ def config_from(metadata: Metadata, vocabulary: int, tensors: Mapping[str, Tenso
 def _configured(metadata: Metadata, vocabulary: int, tensors: Mapping[str, Tensor]) -> Config:
     architecture = _runnable_architecture(metadata)
     keys, family = metadata.under(architecture), ARCHITECTURES[architecture]
-    blocks = keys.count("block_count") - keys.count(
-        "nextn_predict_layers", 0, least=0
-    )  # without draft blocks
+    draft_blocks = keys.count("nextn_predict_layers", 0, least=0)
+    blocks = keys.count("block_count") - draft_blocks
     if not 0 < blocks <= MOST_BLOCKS:
         raise LlamalabError(f"{keys.label('block_count')} makes {blocks} blocks, not 1 to {MOST_BLOCKS}.")
     config = common_config(metadata, tensors, vocabulary, blocks)
     windowed = all_but_every(keys, "attention.sliding_window_pattern", 0, blocks)
-    config = family.configure(changed_blocks(config, [not flag for flag in windowed], window=0), keys)
+    config = changed_blocks(config, [not flag for flag in windowed], window=0)
     if keys.count("expert_count", 0, least=0):
         if not family.may_have_experts:
             raise _refusal(metadata, f"is a {architecture} model with experts, which is not supported.")
         config = mixture.configure(config, keys, tensors)
-    return config
+    return family.configure(config, keys)
 
 
 def read_config(file: GGUFFile) -> Config:

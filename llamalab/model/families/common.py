@@ -26,7 +26,7 @@ def window_keys(hf: Metadata, windowed: list[bool] | None = None) -> Keys:
     if not window or (windowed is not None and not any(windowed)):
         return {}
     keys: Keys = {"attention.sliding_window": window}
-    if windowed is not None:
+    if windowed is not None and not all(windowed):
         keys["attention.sliding_window_pattern"] = windowed
     return keys
 

@@ -80,8 +80,6 @@ def pair_adjacent_rows(layer: str, tensor: LazyTensor, config: Config, hf: Metad
 
 
 def mistral_keys(hf: Metadata) -> Keys:
-    if "layer_types" not in hf:
-        return common.window_keys(hf)
     every_block = [True for _ in common.block_numbers(hf)]
     return common.window_keys(hf, common.blocks_of_type(hf, "sliding_attention", every_block))
 

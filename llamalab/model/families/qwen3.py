@@ -28,7 +28,7 @@ MIXTURE_DEFAULTS = qwen2.DEFAULTS | {
     "moe_intermediate_size": 768, "num_local_experts": 128, "num_experts_per_tok": 8,
 }  # fmt: skip
 VISION_MIXTURE_DEFAULTS = MIXTURE_DEFAULTS | {
-    "intermediate_size": 5632, "num_key_value_heads": 16,
+    "intermediate_size": 5632, "num_key_value_heads": 16, "tie_word_embeddings": True,
     "moe_intermediate_size": 1408, "num_local_experts": 60, "num_experts_per_tok": 4,
 }  # fmt: skip
 MIXTURE = ModelType(

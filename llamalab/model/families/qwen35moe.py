@@ -6,6 +6,7 @@ Every token also uses one shared expert, whose output is scaled by a gate betwee
 from dataclasses import replace
 from functools import partial
 
+from llamalab._errors import LlamalabError
 from llamalab.backends.operations import Value
 from llamalab.files.metadata import Metadata
 from llamalab.model.config import BlockConfig, Config
@@ -28,8 +29,8 @@ def block_tensors(config: Config, block: BlockConfig) -> Shapes:
 
 
 def configure(config: Config, keys: Metadata) -> Config:
-    keys.count("expert_count")  # refuses a file without experts
-    keys.count("expert_shared_feed_forward_length")
+    if not (config.experts and config.experts.shared_ffn_dim):
+        raise LlamalabError(f"{keys.file} is a qwen35moe model, which must have experts and a shared expert.")
     return qwen35.configure(config, keys)
 
 
