@@ -60,6 +60,8 @@ class Reader:
 
     def read(self, ids: list[int], stopped: Callable[[], bool]) -> bool:
         """Cache all of `ids` but the last, a piece at a time. Returns False if it was stopped on the way."""
+        if self.engine.needs_whole_prompts:  # the reply itself will read it, in one piece
+            return not stopped()
         self.engine.reuse_prefix(self.cache, ids)
         while len(self.cache) < len(ids) - 1 and not stopped():
             prefill(self.engine, ids[:-1][: len(self.cache) + PIECE], self.cache)

@@ -214,3 +214,10 @@ def test_a_chat_takes_a_penalty_and_processors(widget):
     assert ids_of(widget(model, "Hi", logits_processor=iter([even]), **settings)) == due
     with refused("masked every token"):
         widget(model, "Hi", logits_processor=lambda ids, logits: logits - np.inf).wait()
+
+
+def test_a_chat_shows_an_edit_its_prompt_whole():
+    rows = []
+    twin = tiny().with_edits({"embed": lambda x: rows.append(len(x)) or x})
+    widgets.Chat(twin, "word " * 30, max_tokens=2, temperature=0).wait()
+    assert len([count for count in rows if count > 1]) == 1
