@@ -27,7 +27,7 @@ def add_chat(parser: argparse.ArgumentParser) -> None:
     )
 
 
-class Chat:
+class TerminalChat:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         self.turns: list[dict[str, str]] = []

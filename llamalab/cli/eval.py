@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
-class Run(NamedTuple):
+class ScoredModel(NamedTuple):
     """One model, scored with one RoPE."""
 
     model: str
@@ -83,7 +83,7 @@ def execute(arguments: argparse.Namespace) -> None:
             for file, config in zip(files, configs, strict=True)
         ]
         for source, file, result in zip(sources, files, score(models, ids, context), strict=True):
-            runs.append(Run(source or file.path.name, choice.text if choices else None, file, result))
+            runs.append(ScoredModel(source or file.path.name, choice.text if choices else None, file, result))
         del models
 
     if arguments.json:
@@ -101,7 +101,7 @@ def execute(arguments: argparse.Namespace) -> None:
         _draw(runs, unscaled, plot)
 
 
-def _print_tables(runs: list[Run], tokens: int, context: int, is_comparison: bool) -> None:
+def _print_tables(runs: list[ScoredModel], tokens: int, context: int, is_comparison: bool) -> None:
     header = ["model", "size", "bits/weight", "perplexity", "KL divergence", "same top token"]
     rows = [header, *map(_row, runs)]
     print(text_table(rows if is_comparison else [row[:4] for row in rows]))
@@ -132,7 +132,7 @@ def _bands(result: Score) -> list[dict[str, Any]]:
     return bands
 
 
-def _draw(runs: list[Run], trained_context: int, target: Path) -> None:
+def _draw(runs: list[ScoredModel], trained_context: int, target: Path) -> None:
     from llamalab.plots import loss_by_position  # here, so that the other commands start without matplotlib
 
     one_model = len({run.model for run in runs}) == 1
@@ -147,7 +147,7 @@ def _size(file: GGUFFile) -> tuple[int, float | None]:
     return sum(tensor.nbytes for tensor in file.tensors.values()), bits_per_weight(file)
 
 
-def _row(run: Run) -> list[str]:
+def _row(run: ScoredModel) -> list[str]:
     (nbytes, bits), result = _size(run.file), run.score
     compared = (
         [f"{result.kl.estimate:.3g}", f"{result.same_top.estimate:.1%}"] if result.kl.count else ["", ""]
@@ -155,7 +155,7 @@ def _row(run: Run) -> list[str]:
     return [run.name, size_text(nbytes), f"{bits:.2f}", f"{result.perplexity:.3f}", *compared]
 
 
-def _record(run: Run) -> dict[str, Any]:
+def _record(run: ScoredModel) -> dict[str, Any]:
     (nbytes, bits), result = _size(run.file), run.score
     record: dict[str, Any] = {"model": run.model, "bytes": nbytes, "bits_per_weight": bits}
     if run.rope:

@@ -11,7 +11,7 @@ from llamalab import backends
 from llamalab._display import CONTROLS, printable, printable_lines
 from llamalab._errors import LlamalabError, as_path, brief
 from llamalab.backends.sampling import Sampler
-from llamalab.cli.chat import Chat, add_chat, parsed_json
+from llamalab.cli.chat import TerminalChat, add_chat, parsed_json
 from llamalab.cli.options import add_model, add_settings
 from llamalab.generation.constraints import checked_schema
 from llamalab.generation.request import checked_penalty
@@ -65,7 +65,7 @@ def execute(arguments: argparse.Namespace) -> None:
     Sampler(arguments.temperature, arguments.top_k, arguments.top_p, arguments.min_p)  # before any download
     checked_penalty(arguments.repetition_penalty)
     schema = _schema(arguments)
-    chat = Chat(arguments)
+    chat = TerminalChat(arguments)
     _refuse_a_prompt_as_model(arguments)
     model = load(
         arguments.model,
@@ -115,7 +115,7 @@ def _refuse_a_prompt_as_model(arguments: argparse.Namespace) -> None:
         )
 
 
-def _converse(model: Model, chat: Chat | None, options: dict[str, Any]) -> None:
+def _converse(model: Model, chat: TerminalChat | None, options: dict[str, Any]) -> None:
     """With no `chat`, each line is a text to continue."""
     typed = sys.stdin.isatty()
     if chat:
@@ -162,7 +162,7 @@ def _next_line(sign: str) -> str | None:
         raise LlamalabError(f"The input is not {error.encoding} text.") from None
 
 
-def _answer(model: Model, chat: Chat, question: str, options: dict[str, Any]) -> None:
+def _answer(model: Model, chat: TerminalChat, question: str, options: dict[str, Any]) -> None:
     chat.remember(question, _reply(model, chat.asking(question), chat.prefill, options | chat.keywords))
 
 

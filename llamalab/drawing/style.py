@@ -27,7 +27,6 @@ COLORS = {
     "grey": "#8C8C8C",
 }
 INK, FAINT, PAPER = "#222222", "#E3E3E3", "#FFFFFF"
-DIVERGING = "RdBu_r"  # the colour map for signed values
 SIZE = (7.5, 3.4)  # inches
 DPI, SCREEN_DPI = 144, 96  # drawn finer than it is shown, to stay sharp on a dense screen
 

@@ -23,7 +23,7 @@ REHEARSAL = Shape(blocks=1, dim=64, heads=2, kv_heads=1, head_size=32, ffn_dim=6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class LayoutCost:
     """One way to hold the weights. Memory is the growth from before loading until after a reply."""
 
     type: str
@@ -38,11 +38,11 @@ class Layout:
 @dataclass(frozen=True, repr=False)
 class Layouts:
     title: str
-    native: Layout
-    expanded: Layout
+    native: LayoutCost
+    expanded: LayoutCost
 
     def _rows(self) -> list[tuple[str, ...]]:
-        def column(name: str, layout: Layout) -> dict[str, str]:
+        def column(name: str, layout: LayoutCost) -> dict[str, str]:
             memory = {"resident memory": size_text(layout.resident_bytes)}
             if (mapped := layout.mapped_bytes) is not None:
                 memory["  pages of the file"] = size_text(mapped)
@@ -102,7 +102,7 @@ def compare_layouts(
         ]
     used, _ = (fact.pop("backend") for fact in facts)
     native, expanded = (
-        Layout(**fact, tokens_per_second=median(speeds))
+        LayoutCost(**fact, tokens_per_second=median(speeds))
         for fact, speeds in zip(facts, zip(*rounds, strict=True), strict=True)
     )
     return Layouts(f"{file.path.name} on {used}, {processor_name()}, {threads} threads", native, expanded)

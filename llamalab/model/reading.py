@@ -24,7 +24,7 @@ from llamalab.rope.from_gguf import FACTOR_TENSORS
 BUNDLED = {"vision": ("v.", "mm."), "draft": ("mtp.",)}  # other models that come in the same file
 
 
-class Place(NamedTuple):
+class WeightLocation(NamedTuple):
     """Where a weight is stored: a whole tensor, or some rows of a stack."""
 
     tensor: str
@@ -46,7 +46,7 @@ def read_weights(file: GGUFFile, config: Config) -> dict[str, Value]:
         return {name: _weight_at(name, place, file.tensors) for name, place in places.items()}
 
 
-def find_weights(stored: Shapes, metadata: Metadata, config: Config) -> dict[str, Place]:
+def find_weights(stored: Shapes, metadata: Metadata, config: Config) -> dict[str, WeightLocation]:
     """Each weight's place in a file. Refuses a file with tensors missing, left over or of the wrong shape."""
     file, allowed = metadata.file, _with_biases(tensor_shapes(config, tied=False))
     skipped = set(FACTOR_TENSORS).union(*_bundled(stored, metadata.values, config).values())
@@ -72,7 +72,9 @@ def read_arrays(arrays: Any, config: Config, weights: Mapping[str, Value]) -> di
         raise LlamalabError(f"with_weights takes a dict, like {example}, not {brief(arrays)}.")
     allowed = _with_biases(tensor_shapes(config, tied=False))
     tensors = {str(name): _as_tensor(name, array) for name, array in arrays.items()}
-    places = _unstacked({name: Place(name, tensor.shape) for name, tensor in tensors.items()}, allowed)
+    places = _unstacked(
+        {name: WeightLocation(name, tensor.shape) for name, tensor in tensors.items()}, allowed
+    )
     if unknown := [name for name in places if name not in allowed]:
         names = ", ".join(
             name for name in weights if name.startswith("blk.0.") or not name.startswith("blk.")
@@ -100,7 +102,7 @@ def _with_biases(shapes: Shapes) -> Shapes:
     return allowed
 
 
-def _checked(places: dict[str, Place], allowed: Shapes) -> dict[str, Place]:
+def _checked(places: dict[str, WeightLocation], allowed: Shapes) -> dict[str, WeightLocation]:
     """The same places, in the order of the family's list."""
     for name, place in places.items():
         _check_shape(name, place.shape, allowed[name])
@@ -112,7 +114,7 @@ def _check_shape(subject: str, shape: tuple[int, ...], wanted: tuple[int, ...]) 
         raise LlamalabError(f"{subject} has the shape {shape}, but should have {wanted}.")
 
 
-def _weight_at(name: str, place: Place, tensors: Mapping[str, Tensor]) -> Value:
+def _weight_at(name: str, place: WeightLocation, tensors: Mapping[str, Tensor]) -> Value:
     """A matrix stays where it is, in its own type. Anything else becomes a float32 array."""
     tensor, start = tensors[place.tensor], place.first_row
     if is_matrix(name, place.shape):
@@ -122,7 +124,7 @@ def _weight_at(name: str, place: Place, tensors: Mapping[str, Tensor]) -> Value:
     return values.reshape(place.shape) if start is None else values[start : start + place.shape[0]]
 
 
-def _places(stored: Shapes, allowed: Shapes) -> dict[str, Place]:
+def _places(stored: Shapes, allowed: Shapes) -> dict[str, WeightLocation]:
     """The file's tensors by the names of the weights that they hold, however its converter stored them."""
     places = {}
     for stored_name, shape in stored.items():
@@ -131,7 +133,7 @@ def _places(stored: Shapes, allowed: Shapes) -> dict[str, Place]:
             raise LlamalabError(f"{places[name].tensor} and {stored_name} both hold the weight {name}.")
         wanted = allowed.get(name, shape)
         has_extra_axis = shape == (1, *wanted) or wanted == (1, *shape)  # which llama.cpp cannot tell apart
-        places[name] = Place(stored_name, wanted if has_extra_axis else shape)
+        places[name] = WeightLocation(stored_name, wanted if has_extra_axis else shape)
     return _unstacked(places, allowed)
 
 
@@ -146,7 +148,7 @@ def _usual_name(name: str, shape: tuple[int, ...], allowed: Shapes) -> str:
     return name
 
 
-def _unstacked(places: dict[str, Place], allowed: Shapes) -> dict[str, Place]:
+def _unstacked(places: dict[str, WeightLocation], allowed: Shapes) -> dict[str, WeightLocation]:
     """Replace each stack with its parts."""
     result = dict(places)
     for name, stack in places.items():
@@ -159,7 +161,7 @@ def _unstacked(places: dict[str, Place], allowed: Shapes) -> dict[str, Place]:
             _check_shape(name, stack.shape, (sum(heights), *allowed[parts[0]][1:]))
             del result[name]
             for index, part in enumerate(parts):
-                result[part] = Place(stack.tensor, allowed[part], first_row=sum(heights[:index]))
+                result[part] = WeightLocation(stack.tensor, allowed[part], first_row=sum(heights[:index]))
     return result
 
 

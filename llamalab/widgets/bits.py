@@ -24,7 +24,7 @@ WIDTH = f"calc({CELL} - 1px)"
 BIT = f"width:{WIDTH};height:26px;line-height:26px;text-align:center;flex:none"
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     name: str
     exponent_bits: int
     mantissa_bits: int
@@ -66,14 +66,14 @@ class Format(NamedTuple):
         return f"{sign} 2<sup>{power}</sup> × {share} = <b>{self.decode(bits):.10g}</b>{kind}"
 
 
-FORMATS = Format("F32", 8, 23), Format("F16", 5, 10), Format("BF16", 8, 7)
+FORMATS = FloatFormat("F32", 8, 23), FloatFormat("F16", 5, 10), FloatFormat("BF16", 8, 7)
 
 
 def _tinted(field: str, text: object) -> str:
     return f'<span style="background:{TINTS[field]};padding:0 3px">{text}</span>'
 
 
-def _gap(kind: Format, bit: int) -> str:
+def _gap(kind: FloatFormat, bit: int) -> str:
     """The space before a bit. A short exponent is moved right, so that the mantissas line up."""
     cells = {kind.width - 2: 8.25 - kind.exponent_bits, kind.mantissa_bits - 1: 0.25}.get(bit, 0)
     return f"calc({cells} * {CELL} + 1px)"
@@ -105,7 +105,7 @@ class BitInspector(Panel):
         reset.on_click(self._guarded(start))
         self._text.observe(self._guarded(self._typed), "value")
 
-    def _button(self, kind: Format, bit: int) -> Any:
+    def _button(self, kind: FloatFormat, bit: int) -> Any:
         layout = {"width": WIDTH, "margin": f"1px 0 8px {_gap(kind, bit)}", "padding": "0", "flex": "none"}
         button = ipywidgets.Button(tooltip=f"{kind.name} bit {bit}: {kind.field(bit)}", layout=layout)
         button.add_class(f"llamalab-{kind.field(bit)}")
@@ -116,13 +116,13 @@ class BitInspector(Panel):
         if self._text.value != repr(self._value):
             self._show(typed_number(self._text.value, "0.1 or 7e4"))
 
-    def _flip(self, kind: Format, bit: int) -> None:
+    def _flip(self, kind: FloatFormat, bit: int) -> None:
         bits = self._bits[kind] ^ 1 << bit
         self._show(kind.decode(bits), {kind: bits})  # a NaN keeps the very bits that were clicked
 
-    def _show(self, value: float, clicked: dict[Format, int] | None = None) -> None:
+    def _show(self, value: float, clicked: dict[FloatFormat, int] | None = None) -> None:
         self._value: float = value
-        self._bits: dict[Format, int] = {kind: kind.encode(value) for kind in FORMATS} | (clicked or {})
+        self._bits: dict[FloatFormat, int] = {kind: kind.encode(value) for kind in FORMATS} | (clicked or {})
         self._text.value = repr(value)
         for kind, bits in self._bits.items():
             for bit, button in enumerate(self._buttons[kind]):

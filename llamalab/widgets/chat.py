@@ -47,7 +47,7 @@ def checked_model(model: Any) -> Model:
     return model
 
 
-class Transcript(ipywidgets.VBox):
+class ChatWindow(ipywidgets.VBox):
     """A window of fixed height on the end of a chat: the newest words are by Stop, which stays put."""
 
     def __init__(self, *parts: Any, height: str) -> None:
@@ -173,7 +173,7 @@ class Chat(Panel):
         return Reply(self._model, [question], False, ids)
 
     def _arranged(self, controls: Any) -> list[Any]:
-        self._transcript = Transcript(self._earlier, self._written, height="min(300px, 40vh)")
+        self._transcript = ChatWindow(self._earlier, self._written, height="min(300px, 40vh)")
         return [self._transcript, self._status, self._notice, controls]
 
     def _is_chat(self) -> bool:

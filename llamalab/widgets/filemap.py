@@ -11,7 +11,7 @@ from llamalab.plots.memory import PART_COLORS, purpose
 MOST_PIECES = 42  # in one strip
 
 
-class Piece(NamedTuple):
+class FilePiece(NamedTuple):
     name: str
     regions: list[Region]
 
@@ -26,25 +26,25 @@ def _family(region: Region) -> str:
     return ".".join(words[: 2 if words[0] == "blk" else 1])
 
 
-def divide(regions: list[Region]) -> list[Piece]:
+def divide(regions: list[Region]) -> list[FilePiece]:
     """Two or more regions in pieces: by file if there are several, or else by section, family or name."""
     keys: list[Callable[[Region], str]] = [lambda r: r.path.name, lambda r: r.section, _family]
     for key in keys:
-        if len(pieces := [Piece(name, list(run)) for name, run in groupby(regions, key)]) > 1:
+        if len(pieces := [FilePiece(name, list(run)) for name, run in groupby(regions, key)]) > 1:
             break
     else:
-        pieces = [Piece(region.name, [region]) for region in regions]
+        pieces = [FilePiece(region.name, [region]) for region in regions]
     step = -(-len(pieces) // MOST_PIECES)
     runs = [pieces[at : at + step] for at in range(0, len(pieces), step)]
     return [
-        Piece(f"{run[0].name} to {run[-1].name}", [r for piece in run for r in piece.regions])
+        FilePiece(f"{run[0].name} to {run[-1].name}", [r for piece in run for r in piece.regions])
         if len(run) > 1
         else run[0]
         for run in runs
     ]
 
 
-def _label(piece: Piece, whole: Piece, crowded: bool) -> str:
+def _label(piece: FilePiece, whole: FilePiece, crowded: bool) -> str:
     """A name without what the caption has already said. In a crowd, a block is just its number."""
     if piece.name == piece.regions[0].path.name:
         return printable(piece.name[-19:])
@@ -57,9 +57,9 @@ class FileMap:
     """The strips that lead from the whole file down to any one of its regions."""
 
     def __init__(self, name: str, regions: list[Region]) -> None:
-        self._whole = Piece(name, regions)
+        self._whole = FilePiece(name, regions)
         self._index = {region: index for index, region in enumerate(regions)}
-        self._strips: dict[tuple[Region, Region], tuple[list[Piece], dict[str, Any]]] = {}
+        self._strips: dict[tuple[Region, Region], tuple[list[FilePiece], dict[str, Any]]] = {}
 
     def strips(self, region: Region) -> list[dict[str, Any]]:
         found, whole = [], self._whole
@@ -73,7 +73,7 @@ class FileMap:
             whole = next(piece for piece in pieces if region in piece.regions)
         return found
 
-    def _described(self, whole: Piece, pieces: list[Piece]) -> dict[str, Any]:
+    def _described(self, whole: FilePiece, pieces: list[FilePiece]) -> dict[str, Any]:
         """One strip, for explorer.js. A piece is known by the indices of its first and last regions."""
         described: list[dict[str, Any]] = []
         for piece in pieces:

@@ -11,7 +11,7 @@ from llamalab._errors import LlamalabError, brief, whole_number
 from llamalab.model.model import Model
 from llamalab.plots.tokens import percent, token_label
 from llamalab.widgets.base import as_text, row
-from llamalab.widgets.chat import Chat, Transcript, checked_model
+from llamalab.widgets.chat import Chat, ChatWindow, checked_model
 from llamalab.widgets.controls import Choices, button
 from llamalab.widgets.reply import Reply
 from llamalab.widgets.sampling import sampler_sliders
@@ -88,7 +88,7 @@ class Workbench(Chat):
         self._others = Choices(self._on_alternative, group="display:block;max-width:460px", each=OTHER)
         self._tokens.add_class("llamalab-tokens")
         self._others.add_class("llamalab-alternatives")
-        self._transcript = Transcript(self._earlier, self._written, self._tokens, height="min(220px, 35vh)")
+        self._transcript = ChatWindow(self._earlier, self._written, self._tokens, height="min(220px, 35vh)")
         self._caption = ipywidgets.HTML()
         return [
             row(*self._sliders.values()), row(self._seed, self._length, self._as_chat), self._transcript,

@@ -188,7 +188,7 @@ class TooMuchMemory(LlamalabError):
     pass
 
 
-class WatchedKeys(np.ndarray):
+class CountedKeys(np.ndarray):
     """The keys of the watched case, or a part of them. Each product that they enter is a fetch."""
 
     fetched: list[int]  # one count, which all the parts share
@@ -226,7 +226,7 @@ def _watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, ti
     try:
         tracemalloc.reset_peak()
         before = tracemalloc.get_traced_memory()[0]
-        result = function(q, k.view(WatchedKeys), v, tile)
+        result = function(q, k.view(CountedKeys), v, tile)
         peak = tracemalloc.get_traced_memory()[1] - before
     finally:
         if ours:

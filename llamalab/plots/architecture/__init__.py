@@ -14,7 +14,7 @@ from llamalab.drawing.style import COLORS, INK, PAPER, panel
 from llamalab.model.config import Config
 from llamalab.model.model import Model
 from llamalab.plots.architecture.graph import Graph
-from llamalab.plots.architecture.scene import Scene, Shape, tall_scene, whole_scene, wide_scene
+from llamalab.plots.architecture.scene import Rectangle, Scene, tall_scene, whole_scene, wide_scene
 from llamalab.sizing import shapes
 
 WIDEST = 90  # ems. A notebook would shrink a wider figure too far
@@ -91,7 +91,7 @@ def draw(scene: Scene, marked: set[str], ax: Axes | None = None) -> Figure:
     return sketch.figure
 
 
-def _draw_shape(sketch: Sketch, shape: Shape, marked: bool, faded: bool) -> None:
+def _draw_shape(sketch: Sketch, shape: Rectangle, marked: bool, faded: bool) -> None:
     role, x, y, width, height, color, title, caption, *_ = shape
     outline: dict[str, Any] = {"ec": COLORS["red"], "lw": 2.4} if marked else {}
     ink, middle, level = MUTED if faded else INK, x + width / 2, y + height / 2

@@ -61,7 +61,7 @@ SUFFIXES = {
 }
 
 
-class Weight(NamedTuple):
+class WeightSize(NamedTuple):
     name: str
     shape: Sizes
 
@@ -146,7 +146,9 @@ def _described(model: Model | Config | Shape) -> tuple[Config, dict[str, Sizes]]
 def _recorded(config: Config, shapes: dict[str, Sizes]) -> tuple[list[Call], dict[Any, tuple[str, Sizes]]]:
     """The calls of a pass, and the name and shape under which a trace has each result."""
     short = {name: name.split(".", 2)[-1] if name.startswith("blk.") else name for name in shapes}
-    weights = Weights({name: Weight(short[name].removesuffix(".weight"), shapes[name]) for name in shapes})
+    weights = Weights(
+        {name: WeightSize(short[name].removesuffix(".weight"), shapes[name]) for name in shapes}
+    )
     names: dict[Any, tuple[str, Sizes]] = {}
 
     def see(name: str, value: Placeholder) -> Placeholder:
@@ -202,7 +204,7 @@ def _details(call: Call) -> dict[str, Any]:
     """What a title may mention."""
     details: dict[str, Any] = {}
     for arg in reversed(call.args):
-        if isinstance(arg, Weight):
+        if isinstance(arg, WeightSize):
             details["weight"] = arg.name
         elif not isinstance(arg, Placeholder):
             details["constant"] = arg

@@ -14,7 +14,7 @@ CODE, BOLD = 0.61 * SMALL, 0.66  # the width of a letter
 LEGEND = {"matrix": "matrix", "norm": "norm", "mixing": "tokens meet", "cache": "kept between passes"}
 
 
-class Shape(NamedTuple):
+class Rectangle(NamedTuple):
     """A rounded rectangle. Its `role` is "step", "sum", "stream", "panel", "frame" or "swatch"."""
 
     role: str
@@ -52,7 +52,7 @@ class Scene:
     width: float = 0
     height: float = 0
     prefix: str = ""  # of this block's names in a trace
-    shapes: list[Shape] = field(default_factory=list)
+    shapes: list[Rectangle] = field(default_factory=list)
     arrows: list[Arrow] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
 
@@ -131,14 +131,14 @@ def whole_scene(graph: Graph) -> Scene:
     return scene
 
 
-def _panel(scene: Scene, sublayer: Sublayer, x: float, y: float) -> tuple[Shape, list[Point], Point]:
+def _panel(scene: Scene, sublayer: Sublayer, x: float, y: float) -> tuple[Rectangle, list[Point], Point]:
     """Add a sublayer. Returns its panel, where arrows from the stream end, and where its result leaves."""
     least = max(23, 2 * BOLD * len(sublayer.title) + 2)  # the title ends before the arrow from the stream
     lanes = arrange(sublayer, lambda node: _width(node) + 2 * bool(node.chooser), GAP, least)
     left = x + MARGIN
     tops = {node: y + HEADING + ROW * row for node, row in lanes.rows.items()}
     bottom = max(tops.values()) + BOX
-    panel = Shape("panel", x, y, lanes.width + 2 * MARGIN, bottom + 1.8 - y, "grey")
+    panel = Rectangle("panel", x, y, lanes.width + 2 * MARGIN, bottom + 1.8 - y, "grey")
     scene.shapes.append(panel)
     scene.labels.append(Label("title", x + 0.8, y + 1.2, sublayer.title))
     boxes = {}
@@ -160,14 +160,14 @@ def _panel(scene: Scene, sublayer: Sublayer, x: float, y: float) -> tuple[Shape,
     return panel, entries, out
 
 
-def _frame_experts(scene: Scene, boxes: dict[Node, Shape]) -> None:
+def _frame_experts(scene: Scene, boxes: dict[Node, Rectangle]) -> None:
     """One frame round all that the router's choice applies to, in place of an arrow to each."""
     if chosen := [node for node in boxes if node.chooser in boxes]:
         inside, node = [boxes[node] for node in chosen], chosen[0]
         assert node.chooser
         left, right = min(box.x for box in inside) - 0.5, max(box.x + box.width for box in inside) + 0.5
         top, bottom = inside[0].y - 0.45, inside[-1].y + BOX + 0.45
-        scene.shapes.append(Shape("frame", left, top, right - left, bottom - top, "red"))
+        scene.shapes.append(Rectangle("frame", left, top, right - left, bottom - top, "red"))
         text = f"{node.chooser.shape[1]} of {node.experts}\nexperts"
         scene.labels.append(Label("note", right - 0.4, bottom - 1.5, text, "right", "red"))
         chooser = boxes[node.chooser]
@@ -175,16 +175,18 @@ def _frame_experts(scene: Scene, boxes: dict[Node, Shape]) -> None:
         scene.arrows.append(Arrow("choice", [(x, chooser.y + BOX / 2) for x in ends]))
 
 
-def _step(node: Node, x: float, y: float, width: float, height: float, lanes: Lanes | None = None) -> Shape:
+def _step(
+    node: Node, x: float, y: float, width: float, height: float, lanes: Lanes | None = None
+) -> Rectangle:
     unseen = [read for read in node.reads if lanes and (read, node) not in lanes.arrows]
     title = node.title + "".join(f", with {_short(read) or read.title}" for read in unseen)
     name = node.name or ("cache" if node.kind == "cache" else "")
     shows = node.reads[0].name if node.op == "append" else node.name
-    return Shape("step", x, y, width, height, KINDS[node.kind], title, _caption(node), name, shows)
+    return Rectangle("step", x, y, width, height, KINDS[node.kind], title, _caption(node), name, shows)
 
 
-def _sum(node: Node, x: float, y: float) -> Shape:
-    return Shape("sum", x - SUM / 2, y - SUM / 2, SUM, SUM, "grey", "+", "", node.name, node.name)
+def _sum(node: Node, x: float, y: float) -> Rectangle:
+    return Rectangle("sum", x - SUM / 2, y - SUM / 2, SUM, SUM, "grey", "+", "", node.name, node.name)
 
 
 def _stream_value(
@@ -194,7 +196,7 @@ def _stream_value(
     width = CODE * len(caption) + 0.8
     left = x - width if align == "right" else x
     scene.shapes.append(
-        Shape("stream", left, y - 0.75, width, 1.5, "grey", "", caption, node.name, node.name)
+        Rectangle("stream", left, y - 0.75, width, 1.5, "grey", "", caption, node.name, node.name)
     )
 
 
@@ -209,7 +211,7 @@ def _legend(scene: Scene, left: float, y: float, width: float) -> None:
         if KINDS[kind] in used:
             room = 3 + 0.47 * len(meaning)
             x, y = (left, y + 1.5) if x + room > left + width else (x, y)
-            scene.shapes.append(Shape("swatch", x, y - 0.45, 1.2, 0.9, KINDS[kind]))
+            scene.shapes.append(Rectangle("swatch", x, y - 0.45, 1.2, 0.9, KINDS[kind]))
             scene.labels.append(Label("note", x + 1.6, y, meaning))
             x += room
     scene.labels.append(Label("note", left, y + 1.6, "Second lines: the name in a trace, and the shape."))
