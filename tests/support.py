@@ -205,3 +205,9 @@ def random_matrix(kind, rows, columns, seed=0):
         largest = np.abs(gguf.dequantize(blocks, ggml_type)).max(axis=1)
     data = blocks[(largest > 1e-3) & (largest < 100)][:count].reshape(rows, -1)
     return Tensor("random", (rows, columns), kind, 0, data.reshape(-1)), gguf.dequantize(data, ggml_type)
+
+
+def needs(is_there, what):
+    """Skip for want of something that .ci/run installs. In CI, its absence is a failure."""
+    if not is_there:
+        (pytest.fail if os.environ.get("CI") and sys.platform == "linux" else pytest.skip)(f"needs {what}")

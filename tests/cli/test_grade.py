@@ -4,33 +4,31 @@ import csv
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
+import psutil
 import pytest
 
 from llamalab import cli, exercises
-from llamalab.exercises.grading import grades, marker
-from tests.support import ROOT, has_ended, soon
+from llamalab.exercises.grading import grades
+from tests.support import ROOT, needs, soon
 
 OPENING = "import numpy as np\nfrom llamalab import exercises"
-# It starts a process that would outlive it, and says who they both are.
+# It starts a process that would outlive it, and which the test can find by the folder in its command line.
 PARENT = """
-import os, pathlib, subprocess, sys
-child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
-pathlib.Path({0!r} + ".part").write_text(f"{{os.getpid()}} {{child.pid}}")
-os.replace({0!r} + ".part", {0!r})
+import os, subprocess, sys
+subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)", {0!r}])
 """
+WITHOUT_BUBBLEWRAP = [] if shutil.which("bwrap") else ["--no-sandbox"]
 
 
 def main(words):
-    """Grading runs an event loop, and after a browser test this thread has Playwright's."""
-    with ThreadPoolExecutor(1) as elsewhere:
-        return elsewhere.submit(cli.main, words).result()
+    return cli.main([*words, *WITHOUT_BUBBLEWRAP] if words[0] == "grade" else words)
 
 
 def solved(name):
@@ -57,8 +55,13 @@ def rows(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
-def all_ended(pids):
-    return all(has_ended(int(pid)) for pid in pids.read_text().split())
+def children(folder):
+    return [each for each in psutil.process_iter(["cmdline"]) if str(folder) in (each.info["cmdline"] or ())]
+
+
+@pytest.fixture
+def sandbox():
+    needs(shutil.which("bwrap"), "bubblewrap")
 
 
 @pytest.fixture(autouse=True)
@@ -67,11 +70,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_untidy_notebook_gets_the_marks_that_its_code_earns(tmp_path, monkeypatch, capfd):
-    decoy = tmp_path / "jupyter/kernels/python3/kernel.json"
-    decoy.parent.mkdir(parents=True)
-    decoy.write_text(json.dumps({"argv": ["another-python"], "display_name": "", "language": "python"}))
-    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
+def test_an_untidy_notebook_gets_the_marks_that_its_code_earns(capfd):
     path = Path("class/renamed.ipynb")
     notebook(
         path,
@@ -108,16 +107,18 @@ def test_an_untidy_notebook_gets_the_marks_that_its_code_earns(tmp_path, monkeyp
     ],
     ids=["death", "endless loop"],
 )
-def test_verdicts_outlive_the_kernel_and_its_children_do_not(ending, seconds, note, tmp_path, capsys):
-    pids = tmp_path / "pids"
-    cell = "\n".join([solved("softmax"), checked("softmax"), PARENT.format(str(pids)), ending])
+@pytest.mark.parametrize("options", [[], ["--no-sandbox"]], ids=["sandbox", "no sandbox"])
+def test_verdicts_outlive_the_kernel_and_its_children_do_not(
+    ending, seconds, note, options, tmp_path, capsys
+):
+    cell = "\n".join([solved("softmax"), checked("softmax"), PARENT.format(str(tmp_path)), ending])
     notebook("a.ipynb", cell, solved("greedy") + checked("greedy"))
-    assert main(["grade", "missing.ipynb", "a.ipynb", "--csv", f"--timeout={seconds}"]) == 1
+    assert main(["grade", "missing.ipynb", "a.ipynb", "--csv", f"--timeout={seconds}", *options]) == 1
     assert [list(row.values()) for row in rows(capsys.readouterr().out)] == [
         ["missing.ipynb", "0", "0", "There is no such file.", "", ""],
         ["a.ipynb", "1", "2", note, "passed", "unchecked"],
     ]
-    assert all_ended(pids)
+    assert soon(lambda: not children(tmp_path))
 
 
 ACCIDENTS = [
@@ -157,29 +158,34 @@ def test_the_grades_are_printed_when_the_progress_cannot_be(monkeypatch, capsys)
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="sends signals")
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
-def test_a_signal_prints_the_grades_so_far(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("SIGINT", WITHOUT_BUBBLEWRAP), ("SIGTERM", WITHOUT_BUBBLEWRAP), ("SIGHUP", ["--no-sandbox"])],
+)
+def test_a_signal_prints_the_grades_so_far(name, options, tmp_path):
     number = signal.Signals[name]
-    pids, temporary = tmp_path / "pids", tmp_path / "temporary"
+    temporary = tmp_path / "temporary"
     temporary.mkdir()
     notebook("a.ipynb", solved("softmax"), title="# 01 · First words")
-    notebook("b.ipynb", "import tempfile; tempfile.mkdtemp()", PARENT.format(str(pids)) + "while True: pass")
+    notebook(
+        "b.ipynb", "import tempfile; tempfile.mkdtemp()", PARENT.format(str(tmp_path)) + "while True: pass"
+    )
     notebook("c.ipynb")
     with subprocess.Popen(
-        [sys.executable, "-m", "llamalab", "grade", "*.ipynb", "--csv", "--timeout=120"],
+        [sys.executable, "-m", "llamalab", "grade", "*.ipynb", "--csv", "--timeout=120", *options],
         env=os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(temporary)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # a background job may ignore it
     ) as process:
-        assert soon(pids.exists)
+        assert soon(lambda: children(tmp_path))
         process.send_signal(number)
         out, err = process.communicate()
     assert process.returncode == 128 + number and err == "[1/3] a.ipynb\n[2/3] b.ipynb\n"
     stopped = ("0", "Not graded: the run was stopped.")
     assert [(row["passed"], row["note"]) for row in rows(out)] == [("1", ""), stopped, stopped]
-    assert all_ended(pids) and not list(temporary.iterdir())
+    assert soon(lambda: not children(tmp_path)) and not list(temporary.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -214,6 +220,42 @@ def test_folders_and_wildcards_give_each_notebook_once(capsys):
     assert "No notebook" in found[-2]["note"] and "no such file" in found[-1]["note"]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="makes symbolic links")
+def test_a_folder_that_is_a_link_gets_a_row(capsys):
+    for name in ("homes/a/week1/01.ipynb", "homes/b/notes.txt", "all/e/01.ipynb"):
+        Path(name).parent.mkdir(parents=True)
+        Path(name).touch()
+    links = {"a": "homes/a", "b": "homes/b", "c": "homes/gone", "d": "all", "f": "all/e", "a/loop": "homes"}
+    for name, target in links.items():
+        Path("all", name).symlink_to(Path(target).absolute())
+    assert main(["grade", "all", "--csv"]) == 1
+    notes = {row["notebook"]: row["note"] for row in rows(capsys.readouterr().out)}
+    assert list(notes) == [
+        f"all/{name}" for name in ("a/loop", "a/week1/01.ipynb", "b", "c", "d", "e/01.ipynb", "f/01.ipynb")
+    ]
+    assert notes["all/f/01.ipynb"].startswith("The same file as all/e/01.ipynb.")
+
+
+def test_a_notebook_past_the_size_limit_is_refused_unread(capsys):
+    with Path("a.ipynb").open("wb") as file:
+        file.truncate(300_000_000)
+    assert main(["grade", "a.ipynb", "--csv"]) == 1
+    assert "the limit is 250 MB" in rows(capsys.readouterr().out)[0]["note"]
+
+
+@pytest.mark.slow
+def test_without_a_sandbox_nothing_runs_unless_the_teacher_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    notebook(
+        "a.ipynb", f"open({str(tmp_path / 'ran')!r}, 'w').close()", solved("softmax"), checked("softmax")
+    )
+    assert cli.main(["grade", "a.ipynb", "--csv"]) == 1
+    out, err = capsys.readouterr()
+    assert not out and "bubblewrap" in err and "--no-sandbox" in err and not Path("ran").exists()
+    assert main(["grade", "a.ipynb", "--csv", "--no-sandbox"]) == 0
+    assert rows(capsys.readouterr().out)[0]["softmax"] == "passed" and Path("ran").exists()
+
+
 def test_names_stay_text(capsys):
     main(["grade", "=1+1", "a\x1b[2J\n,b", "--csv"])
     main(["grade", "a\x1b[2J"])
@@ -243,18 +285,16 @@ def test_a_sheet_with_two_of_the_courses_exercises_is_marked_out_of_two(capsys):
     assert (row["passed"], row["total"], list(row)[4:]) == ("1", "2", ["softmax", "rmsnorm"])
 
 
-def test_the_last_whole_verdict_counts():
-    writer = marker.Marker("log", [], 1)
-    for verdict in ("softmax failed", "greedy passed", "softmax passed", "greedy failed"):
-        writer.mark(verdict.split()[0], abs, verdict.split()[1])
-    Path("log").write_bytes(Path("log").read_bytes()[:-9])
-    assert marker.read("log") == {"softmax": ("passed", ""), "greedy": ("passed", "")}
-
-
 @pytest.mark.parametrize("seconds", ["0", "-1", "nan"])
 def test_a_senseless_time_limit_is_refused(seconds, capsys):
     assert main(["grade", "a.ipynb", f"--timeout={seconds}"]) == 1
     assert "--timeout must be" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("size", ["0", "4", "1MB", "lots"])
+def test_a_senseless_memory_limit_is_refused(size, capsys):
+    assert main(["grade", "a.ipynb", f"--memory={size}"]) == 1
+    assert "--memory" in capsys.readouterr().err
 
 
 def test_the_help_gives_both_warnings(capsys):

@@ -1,5 +1,6 @@
 """Which results count as the same. Each pair is (an answer's result, the solution's)."""
 
+import pickle
 from collections import deque
 from datetime import date
 from decimal import Decimal
@@ -13,6 +14,7 @@ import pytest
 
 from llamalab.exercises import Exercise
 from llamalab.exercises.checker.judging import judge
+from llamalab.exercises.grading import messages
 
 DIFFERENT = {
     "bytes without their padding": (b"ab", b"ab\0\0"),
@@ -67,6 +69,10 @@ SAME = {
 }
 
 
+def out_of_the_sandbox(value):
+    return messages.decode(messages.encode(value))
+
+
 def status(answer, solution, *arguments):
     def wanted(*given):
         return solution(*given)
@@ -78,12 +84,32 @@ def status(answer, solution, *arguments):
 def test_a_different_result_fails(name):
     given, wanted = DIFFERENT[name]
     assert status(lambda: given, lambda: wanted) == "failed"
+    assert status(lambda: out_of_the_sandbox(given), lambda: wanted) == "failed"
 
 
 @pytest.mark.parametrize("name", SAME)
 def test_the_same_result_in_another_form_passes(name):
     given, wanted = SAME[name]
     assert status(lambda: given, lambda: wanted) == "passed"
+    assert status(lambda: out_of_the_sandbox(given), lambda: wanted) == "passed"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        pickle.dumps(print),
+        b'{"a": 1}',
+        b'["array", "|O8", [1], ["bytes", "AAAAAAAAAAA="]]',
+        b'["array", "<f8", [1000000, 1000000], ["bytes", ""]]',
+        b'["set", ["dict"]]',
+        b'["fraction", 1, 0]',
+        b'["tuple",' * 100_000,
+    ],
+    ids=range(7),
+)
+def test_a_message_from_the_sandbox_is_plain_data_or_is_refused(line):
+    with pytest.raises(ValueError):
+        messages.decode(line)
 
 
 @pytest.mark.parametrize(

@@ -246,7 +246,7 @@ def test_a_learners_accidents_with_the_checks_file():
 
 @pytest.mark.slow
 def test_grading_tries_the_hidden_cases_and_lends_no_solution(monkeypatch, capsys):
-    monkeypatch.setattr("llamalab.exercises.grading.grades.LEAST_SECONDS", 1)
+    monkeypatch.setattr("llamalab.exercises.grading.examiner.LEAST_SECONDS", 1)
     Path("hw.py").write_text(f"{WEEK2}\nprint('chatter')\nEXERCISES.reverse()")
     load, check = "exercises.load('C:/Users/ada/hw (1).checks')", checked("entropy")
     endless = ENTROPY.replace(": return", ":\n  while 0 in p: pass\n  return")

@@ -2,7 +2,6 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable
 
 from llamalab._errors import LlamalabError, brief
 from llamalab.course.exercise import Function, Status
@@ -12,19 +11,22 @@ from llamalab.exercises.checker.notes import LOOKS, Note, Source, Verdict
 
 _results: dict[str, Status] = {}
 _hints_given: Counter[str] = Counter()
-listeners: list[Callable[[str, Function, Status], None]] = []  # they hear of a learner's own functions
 
 
 def check(name: str, answer: Function) -> Verdict:
     """Try your function, and say what is wrong with it. A wrong answer raises nothing."""
     exercise = find(name)
+    require_function(name, answer)
+    return give_verdict(name, *judge(exercise, answer))
+
+
+def require_function(name: str, answer: Function) -> None:
     if not callable(answer):
         raise LlamalabError(f"Give the function itself, as in check({name!r}, {name}), not {brief(answer)}.")
-    status, message = judge(exercise, answer)
+
+
+def give_verdict(name: str, status: Status, message: str) -> Verdict:
     _results[name] = status
-    if answer is not exercise.solution:  # which `working` lends, perhaps under the exercise's own name
-        for listener in listeners:
-            listener(name, answer, status)
     mark, words, color = LOOKS[status]
     return Verdict(f"{mark} {name} {words}", message, color, status=status)
 

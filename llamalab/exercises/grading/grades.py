@@ -1,25 +1,24 @@
-"""Grade one notebook: find the exercises that it owes, run its code, and collect the verdicts."""
+"""Grade one notebook: find the exercises that it owes, run its code, and collect the marks."""
 
 import json
 import os
 import re
-import tempfile
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llamalab._display import size_text
 from llamalab._errors import LlamalabError
 from llamalab.course.syllabus import LESSONS
 from llamalab.exercises.checker.catalog import declared
-from llamalab.exercises.grading import marker, unattended
-from llamalab.exercises.homework import handout, reading
+from llamalab.exercises.grading.examiner import Examiner, Mark, Papers
+from llamalab.exercises.grading.unattended import Limits, NotebookProcess, Stop
 
-UNCHECKED = "unchecked"
+UNCHECKED = Mark("unchecked")
+LARGEST_NOTEBOOK = 250_000_000  # bytes
 TITLE = re.compile(r"^# (\d\d · .*)", re.MULTILINE)
 MENTION = re.compile(r"""\b(?:check|working)\(\s*["'](\w+)["']""")
-LEAST_SECONDS = 10  # for one answer's hidden cases, which otherwise get a tenth of the notebook's time
-MARKER = "__import__('importlib').import_module('llamalab.exercises.grading.marker')"  # binds no name
 
 
 @dataclass(frozen=True)
@@ -32,46 +31,43 @@ class Grade:
         return sum(status == "passed" for status in self.statuses.values())
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """A teacher's exercises, as the kernels get them: with recordings, and never the solutions."""
-
-    names: list[str]
-    handouts: list[str]  # of the visible cases, and of the hidden ones
-
-    @classmethod
-    def read(cls, path: str) -> "Assignment":
-        homework = reading.read(path)
-        return cls(homework.names, [handout.record(homework), handout.record(homework, hidden=True)])
-
-
 def lessons() -> dict[str, str]:
     """Each exercise's lesson, in the course's order."""
     return {exercise.name: lesson for lesson, exercise in declared()}
 
 
-def grade(path: str, seconds: float, stop: unattended.Stop, assignment: Assignment | None = None) -> Grade:
+def grade(path: str, papers: Papers, limits: Limits, stop: Stop) -> Grade:
     """Only the code counts: saved outputs and metadata are never read. Raises if it cannot be run at all."""
     code, prose = read(path)
     titles, mentions = TITLE.findall("\n".join(prose)), MENTION.findall("\n".join(code))
-    if not assignment and re.search(r"^\s*exercises\.load\(", "\n".join(code), re.MULTILINE):
+    homework = papers.homework
+    if not homework and re.search(r"^\s*exercises\.load\(", "\n".join(code), re.MULTILINE):
         raise LlamalabError("It loads a teacher's exercises. Give their .py file, with --exercises.")
-    names = assignment.names if assignment else owed(titles, mentions)
-    with tempfile.TemporaryDirectory(prefix="llamalab-", ignore_cleanup_errors=True) as scratch:
-        log, root = str(Path(scratch, "verdicts.txt")), str(Path(__file__).parents[3])
-        settings = log, max(seconds / 10, LEAST_SECONDS), assignment.handouts if assignment else []
-        # In a checkout that is not installed, the kernel would not find the package from its own folder.
-        preparation = f"__import__('sys').path.append({root!a}); {MARKER}.begin{settings!a}"
-        run = unattended.run(preparation, [*code, f"{MARKER}.end({names!a})"], Path(scratch), seconds, stop)
-        verdicts = marker.read(log)
-    names = assignment.names if assignment else owed(titles, [*mentions, *verdicts])
-    marks = {name: verdicts.get(name, marker.Mark(UNCHECKED)) for name in names}
+    names = homework.names if homework else owed(titles, mentions)
+    for name in names:
+        papers.visible(name)  # run the solution now, and not in the notebook's time
+
+    def examine(settled: dict[str, Mark]) -> Examiner:
+        with NotebookProcess(
+            [each.name for each in homework.own] if homework else [], limits, stop
+        ) as process:
+            examiner = Examiner(papers, process, settled)
+            examiner.examine(code, names)
+        return examiner
+
+    run = examine({})
+    verdicts = run.marks
+    for name in run.doubtful:  # it may be the lent solution, so run again with no other exercise's trial
+        others = {other: verdicts.get(other, UNCHECKED) for other in [*lessons(), *names] if other != name}
+        verdicts[name] = examine(others).marks.get(name, UNCHECKED)
+    counted = homework.names if homework else owed(titles, [*mentions, *verdicts])
+    marks = {name: verdicts.get(name, UNCHECKED) for name in counted}
     notes = [mark.remark for mark in marks.values() if mark.remark]
     if not marks:
         notes.append("It has no exercise of the course.")
     if others := [name for name in verdicts if name not in marks]:
         notes.append(f"Not in the teacher's file, and so not counted: {', '.join(others)}.")
-    notes += _mishaps(run, len(code), seconds)
+    notes += _mishaps(run, len(code))
     return Grade({name: mark.status for name, mark in marks.items()}, " ".join(notes))
 
 
@@ -83,10 +79,16 @@ def owed(titles: list[str], names: list[str]) -> list[str]:
 
 def read(path: str) -> tuple[list[str], list[str]]:
     """The text of the code cells, and of the others. nbformat would balk at flaws that do not matter here."""
+    if os.path.isdir(path) and Path(path).is_symlink():
+        raise LlamalabError(f"No notebook was found through this link to {os.path.realpath(path)}.")
     if os.path.isdir(path):
         raise LlamalabError("No notebook could be found in this folder.")
     if not os.path.isfile(path):
         raise LlamalabError("It is not a file." if os.path.exists(path) else "There is no such file.")
+    if (size := Path(path).stat().st_size) > LARGEST_NOTEBOOK:
+        raise LlamalabError(
+            f"It has {size_text(size)}, and the limit is {size_text(LARGEST_NOTEBOOK)}. Clear its outputs."
+        )
     try:
         notebook = json.loads(Path(path).read_bytes())  # given bytes, json allows for a byte order mark
     except OSError as error:
@@ -108,14 +110,11 @@ def read(path: str) -> tuple[list[str], list[str]]:
     return code, prose
 
 
-def _mishaps(run: unattended.Run, cells: int, seconds: float) -> Iterable[str]:
-    def place(index: int) -> str:
-        return f"code cell {index + 1}" if index < cells else "the last check"
-
-    if run.finished <= cells:
-        what = f"Out of time after {seconds:g} s" if run.out_of_time else "The kernel died"
-        yield f"{what}, in {place(run.finished)}."
+def _mishaps(run: Examiner, cells: int) -> Iterable[str]:
+    if run.ending:
+        place = f"code cell {run.cells_run + 1}" if run.cells_run < cells else "the last check"
+        yield f"{run.ending}, in {place}."
     if run.errors:
         index, error = next(iter(run.errors.items()))
         count = f"{len(run.errors)} errors, the first" if len(run.errors) > 1 else "An error"
-        yield f"{count} in {place(index)}: {textwrap.shorten(error[:1000], 100, placeholder='...')}"
+        yield f"{count} in code cell {index + 1}: {textwrap.shorten(error[:1000], 100, placeholder='...')}"

@@ -1,34 +1,46 @@
-"""Run cells that may do anything, in a kernel of this Python, and leave no process behind."""
+"""Start a process that may do anything, hold it to its limits, and leave nothing of it behind."""
 
-import asyncio
-import logging
 import os
+import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Coroutine, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
-from jupyter_client.kernelspec import KernelSpecManager
-from jupyter_client.manager import AsyncKernelManager
-from nbclient import NotebookClient
-from nbclient.exceptions import DeadKernelError
-from nbformat.v4 import new_code_cell, new_notebook
 
+from llamalab._display import size_text
 from llamalab._errors import LlamalabError
+from llamalab.exercises.grading import messages, sandbox
 from llamalab.sources.storage import home
 
-STARTING = 300  # seconds for a kernel to start and be prepared, which are not the notebook's to pay for
-GLANCE = 0.25  # seconds between looks at the clock and at the kernel's children
+STARTING = 300  # seconds for the process to start, which are not the notebook's to pay for
+GLANCE = 0.1  # seconds between looks at the clock, the memory and the number of processes
+MOST_PROCESSES = 256
+MOST_THREADS = 4096  # the GPU simulator starts one for each thread of a block
+RUNNER = "from llamalab.exercises.grading.runner import main; main()"
 
-_log = logging.Logger(__name__)  # for nbclient, which would report on stderr what a Run says better
-_log.addHandler(logging.NullHandler())
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    memory: int  # bytes, for all of a notebook's processes. Its files may take half as much again
+    sandboxed: bool = True
+
+
+class Ended(Exception):
+    """The notebook cannot go on. The text says why."""
+
+
+class Unreadable(Ended):
+    def __str__(self) -> str:
+        return "It sent the grader something unreadable"
 
 
 class Stopped(Exception):
@@ -56,127 +68,160 @@ class Stop:
             signal.signal(number, handler)
 
 
-@dataclass
-class Run:
-    finished: int = 0  # how many cells ran to their end, or to an error
-    errors: dict[int, str] = field(default_factory=dict)  # by the cell's index
-    out_of_time: bool = False
+class NotebookProcess:
+    """`runner.py` in a process of its own, for the length of a `with` block. A signal raises Stopped.
 
-
-class _Client(NotebookClient):
-    def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> None:
-        if msg["msg_type"] == "status":  # outputs are not kept
-            super().process_message(msg, cell, cell_index)
-
-
-def run(preparation: str, sources: Sequence[str], scratch: Path, seconds: float, stop: Stop) -> Run:
-    """Run `preparation`, which must work, and then `sources` until they end, the kernel dies or time is up.
-
-    All that the kernel writes without naming a folder goes under `scratch`. A signal raises Stopped.
+    A thread watches it, and kills it if it passes a limit. That ends any wait to send or to receive.
     """
-    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:  # ZeroMQ needs it on Windows
-        return runner.run(_Kernel(scratch, stop).run(preparation, sources, seconds))
 
+    def __init__(self, arguments: list[str], limits: Limits, stop: Stop) -> None:
+        self.limits, self._stop = limits, stop
+        self._program = [sys.executable, "-c", RUNNER, *arguments]
+        self._deadline = time.monotonic() + STARTING
+        self._excess = ""  # the limit that it passed
+        self._family: set[psutil.Process] = set()  # it, and the living processes that it was seen to start
+        self._finished = threading.Event()
 
-class _Kernel:
-    def __init__(self, scratch: Path, stop: Stop) -> None:
-        self.scratch, self.stop = scratch, stop
-        self.manager = AsyncKernelManager(
-            kernel_name="python3",
-            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),  # with none installed, it is this Python
-            connection_file=str(scratch / "connection.json"),
-            log=_log,
-        )
-        self.client = _Client(
-            new_notebook(),
-            self.manager,
-            allow_errors=True,
-            startup_timeout=STARTING,
-            extra_arguments=["--IPKernelApp.capture_fd_output=False"],
-            log=_log,
-        )
-        self.processes: list[psutil.Process] = []  # the kernel, and then all that it was seen to start
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            self._process = self._start(cleanup)
+            watcher = threading.Thread(target=self._watch)
+            watcher.start()
+            cleanup.callback(self._close, watcher)
+            self._wait_until_ready()
+            self._cleanup = cleanup.pop_all()
+        return self
 
-    async def run(self, preparation: str, sources: Sequence[str], seconds: float) -> Run:
-        result = Run()
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def send(self, command: str, argument: Any) -> None:
+        with suppress(OSError):  # if it has ended, the next `receive` says why
+            self._process.stdin.write(pickle.dumps((command, argument)))
+            self._process.stdin.flush()
+
+    def receive(self, most_bytes: int) -> Any:
+        line = self._process.stdout.readline(most_bytes)
+        if self._stop.signal:
+            raise Stopped
+        if self._excess or (len(line) < most_bytes and not line.endswith(b"\n")):
+            raise Ended(self._excess or "The kernel died")
         try:
-            if not await self.in_time(self.start(preparation), STARTING):
-                raise LlamalabError(f"No kernel was ready after {STARTING} s.")
-            result.out_of_time = not await self.in_time(self.execute(sources, result), seconds)
-        finally:
-            await self.end()
-        return result
+            return messages.decode(line)
+        except ValueError:
+            raise Unreadable from None
 
-    async def in_time(self, work: Coroutine[Any, Any, None], seconds: float) -> bool:
-        # A task of its own, because nbclient takes a cancellation for a dead kernel.
-        task, deadline = asyncio.create_task(work), time.monotonic() + seconds
-        while not task.done() and time.monotonic() < deadline:
-            await asyncio.wait([task], timeout=GLANCE)
-            self.note_children()
-            if self.stop.signal:
-                raise Stopped
-        if task.done():
-            task.result()
-        return task.done()
-
-    async def start(self, preparation: str) -> None:
-        folders = {name: self.scratch / name for name in ("work", "temporary", "ipython")}
-        for folder in folders.values():
-            folder.mkdir()
-        environment = os.environ | {
-            "LLAMALAB_HOME": str(home().resolve()),
-            "TMPDIR": str(folders["temporary"]),  # a lesson that is stopped leaves whole models there
-            "IPYTHONDIR": str(folders["ipython"]),  # so that no start-up file of the teacher's counts
-        }
-        try:
-            await self.client.async_start_new_kernel(
-                cwd=str(folders["work"]),
-                env=environment,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+    def _start(self, cleanup: ExitStack) -> Any:
+        folder = None
+        if self.limits.sandboxed:
+            command, environment = (
+                sandbox.command(self._program, self.limits.memory // 2),
+                sandbox.environment(),
             )
-            provisioner: Any = self.manager.provisioner
-            self.processes.append(psutil.Process(provisioner.pid))
-            await self.client.async_start_new_kernel_client()
-        except (RuntimeError, psutil.Error) as error:
-            raise LlamalabError(f"No kernel would start: {error}") from None
-        prepared = Run()
-        await self.execute([preparation], prepared)
-        if prepared.errors or not prepared.finished:
-            raise LlamalabError(f"The kernel could not be prepared: {prepared.errors.get(0, 'no answer')}")
+        else:
+            scratch = tempfile.TemporaryDirectory(prefix="llamalab-", ignore_cleanup_errors=True)
+            folder = cleanup.enter_context(scratch)
+            command, environment = self._program, _environment_without_sandbox(folder)
+        return psutil.Popen(
+            command,
+            env=environment | {"MPLBACKEND": "module://matplotlib_inline.backend_inline"},  # as in Jupyter
+            cwd=folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # Ctrl+C is for the grader to act on
+        )
 
-    async def execute(self, sources: Sequence[str], result: Run) -> None:
-        def note_error(cell_index: int, execute_reply: dict[str, Any], **_: Any) -> None:
-            content = execute_reply["content"]
-            result.errors[cell_index] = f"{content.get('ename')}: {content.get('evalue')}".removesuffix(": ")
+    def _wait_until_ready(self) -> None:
+        try:
+            self.receive(100)
+        except Ended as ended:
+            self._finished.set()
+            last_words = self._process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise LlamalabError(f"Python did not start. {ended}. {last_words}".strip()) from None
+        if sys.platform == "linux":
+            for process in self._look_for_family():
+                _restrain(process, self.limits.sandboxed)
+        self._deadline = time.monotonic() + self.limits.seconds
 
-        self.client.on_cell_error = note_error
-        self.client.nb.cells = [new_code_cell(source) for source in sources]
-        with suppress(DeadKernelError):
-            for index, cell in enumerate(self.client.nb.cells):
-                await self.client.async_execute_cell(cell, index)
-                result.finished += 1
+    def _watch(self) -> None:
+        try:
+            while not (self._finished.wait(GLANCE) or self._stop.signal or self._process.poll() is not None):
+                self._excess = self._passed_limit()
+                if self._excess:
+                    break
+        finally:
+            self._kill()
 
-    def note_children(self) -> None:
-        """Once the kernel has died, nothing says whose they were."""
-        for kernel in self.processes[:1]:
-            with suppress(psutil.Error):
-                children = kernel.children(recursive=True)
-                self.processes += [child for child in children if child not in self.processes]
+    def _passed_limit(self) -> str:
+        if time.monotonic() > self._deadline:
+            return f"Out of time after {self.limits.seconds:g} s"
+        family = self._look_for_family()
+        if len(family) > MOST_PROCESSES:
+            return f"More than {MOST_PROCESSES} processes"
+        # The first measure is quick to take, and is never less than the second.
+        if all(sum(map(measure, family)) > self.limits.memory for measure in (_resident, _own_memory)):
+            return f"Out of memory, past {size_text(self.limits.memory)}"
+        return ""
 
-    async def end(self) -> None:
-        self.note_children()
-        if sys.platform != "win32" and self.processes:
-            with suppress(OSError):  # the kernel leads a group, which has the children that we never saw
-                os.killpg(self.processes[0].pid, signal.SIGKILL)
-        for process in self.processes:
+    def _look_for_family(self) -> set[psutil.Process]:
+        """They are remembered, since nothing says whose they were once their parent has died."""
+        family = {process for process in self._family if process.is_running()}
+        with suppress(psutil.Error):
+            family |= {self._process, *self._process.children(recursive=True)}
+        self._family = family
+        return family
+
+    def _kill(self) -> None:
+        family = self._look_for_family()
+        if sys.platform != "win32":
+            with suppress(OSError):  # its group has the children that we never saw
+                os.killpg(self._process.pid, signal.SIGKILL)
+        for process in family:
             with suppress(psutil.Error):
                 process.kill()
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        if self.client.kc:
-            self.client.kc.stop_channels()
-        if self.manager.has_kernel:
-            await self.manager.shutdown_kernel(now=True)
+
+    def _close(self, watcher: threading.Thread) -> None:
+        self._finished.set()
+        watcher.join()
+        self._process.wait()
+        for pipe in (self._process.stdin, self._process.stdout, self._process.stderr):
+            with suppress(OSError):
+                pipe.close()
+
+
+def _environment_without_sandbox(folder: str) -> dict[str, str]:
+    # In a checkout that is not installed, Python would not find the package from another folder.
+    python_path = filter(None, [os.environ.get("PYTHONPATH"), str(sandbox.PACKAGE.parent)])
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(python_path),
+        "LLAMALAB_HOME": str(home().resolve()),
+        "TMPDIR": folder,  # a lesson that is stopped leaves whole models there
+        "IPYTHONDIR": str(Path(folder, ".ipython")),
+    }
+
+
+def _restrain(process: psutil.Process, sandboxed: bool) -> None:
+    """For what can happen between two looks. Linux hands these on to the processes that it starts."""
+    with suppress(OSError, psutil.Error):
+        Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")  # if memory runs out, it goes first
+        process.rlimit(psutil.RLIMIT_CORE, (0, 0))
+        if sandboxed:  # outside one, all of the user's threads would count
+            process.rlimit(psutil.RLIMIT_NPROC, (MOST_THREADS, MOST_THREADS))
+
+
+def _resident(process: psutil.Process) -> int:
+    try:
+        return process.memory_info().rss
+    except psutil.Error:
+        return 0
+
+
+def _own_memory(process: psutil.Process) -> int:
+    """On Linux, mapped files such as a model do not count, and a page that processes share counts once."""
+    try:
+        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text("ascii").splitlines()
+    except OSError:
+        return _resident(process)
+    kilobytes = [int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:"))]
+    return 1024 * sum(kilobytes) if kilobytes else _resident(process)

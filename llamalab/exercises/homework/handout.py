@@ -74,12 +74,18 @@ def restore(text: str | bytes) -> list[Exercise]:
     return [_restore(entry, namespace) for entry in content["exercises"]]
 
 
-def _restore(entry: dict[str, Any], namespace: dict[str, Any]) -> Exercise:
+def unpickle(data: bytes, namespace: dict[str, Any]) -> Any:
+    """`namespace` is where the helpers' source has run."""
+
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, expression: str) -> Any:
             return eval(expression, namespace)
 
-    observe, cases, right, mistakes = Unpickler(io.BytesIO(base64.b64decode(entry["recording"]))).load()
+    return Unpickler(io.BytesIO(data)).load()
+
+
+def _restore(entry: dict[str, Any], namespace: dict[str, Any]) -> Exercise:
+    observe, cases, right, mistakes = unpickle(base64.b64decode(entry["recording"]), namespace)
 
     def recording(results: list[tuple[Any, ...]]) -> Function:
         return Recording(

@@ -9,12 +9,10 @@ from llamalab.exercises.checker import catalog
 from llamalab.exercises.checker.notes import Note
 from llamalab.exercises.homework import handout, reading
 
-graders_copy: list[Exercise] | None = None  # while a notebook is graded, this stands in for any file
-
 
 def load(path: str | os.PathLike[str]) -> Note:
     """Add the exercises of a `.checks` file from `llamalab handout`, or of the teacher's own `.py` file."""
-    exercises = _read(as_path(path)) if graders_copy is None else graders_copy
+    exercises = _read(as_path(path))
     catalog.loaded.update({exercise.name: exercise for exercise in exercises})
     return Note("Ready to check", ", ".join(f"`{exercise.name}`" for exercise in exercises))
 
