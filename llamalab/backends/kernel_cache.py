@@ -6,10 +6,14 @@ kernel's name includes a digest of the source that it came from, and its files h
 
 import functools
 import hashlib
+import shutil
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+# This variable names a second cache of CPU kernels, which is only read. The grading sandbox sets it.
+READ_ONLY_CACHE = "LLAMALAB_READ_ONLY_KERNELS"
 
 
 def digest(files: Iterable[Path], *settings: object) -> str:
@@ -37,6 +41,14 @@ class CachedKernel:
             return self._checksum_file().read_bytes() == digest(self.files()).encode()
         except OSError:
             return False
+
+    def copy_from(self, folder: Path) -> None:
+        """Take the kernel's files from another cache folder, if they are intact there."""
+        other = replace(self, folder=folder)
+        if other.is_intact():
+            self.discard()
+            for path in (*other.files(), other._checksum_file()):
+                shutil.copyfile(path, self.folder / path.name)
 
     def discard(self) -> None:
         for path in self.files():

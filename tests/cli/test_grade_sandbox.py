@@ -10,7 +10,7 @@ import pytest
 from llamalab.exercises.checker.catalog import declared
 from tests.cli.test_grade import checked, main, notebook, rows, sandbox, solved  # noqa: F401
 from tests.exercises.test_homework import ENTROPY, WEEK2
-from tests.support import ROOT, tiny_path
+from tests.support import ROOT, python, tiny_path
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("sandbox")]
 
@@ -180,6 +180,16 @@ def test_every_exercise_of_the_course_can_be_passed_and_failed(capsys):
     a, b = rows(capsys.readouterr().out)
     assert [name for name in names if (a[name], b[name]) != ("passed", "failed")] == []
     assert a["note"] == b["note"] == ""
+
+
+def test_a_notebook_does_not_compile_the_kernels_that_the_teacher_has(home, capsys):
+    (home / "models/tests").mkdir(parents=True)
+    shutil.copy(tiny_path(), home / "models/tests/tiny.gguf")
+    cell = "import llamalab\nllamalab.load('hf://tests/tiny', backend='numba').logits([1])"
+    assert python("-c", cell).returncode == 0
+    notebook("a.ipynb", f"%%capture said\n{cell}\nran = True", "assert ran and not said.stderr, said.stderr")
+    assert main(["grade", "a.ipynb", "--csv"]) == 0
+    assert rows(capsys.readouterr().out)[0]["note"] == "It has no exercise of the course."
 
 
 def test_work_that_lies_where_every_notebook_could_read_it_is_refused(monkeypatch, capsys):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import struct
 import sys
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from numba.extending import intrinsic
 from llamalab._interrupts import uninterrupted
 from llamalab.backends.cpu.hardware import TARGET
 from llamalab.backends.cpu.simd import I64, Pointer
-from llamalab.backends.kernel_cache import CachedKernel, announce_compiling, digest
+from llamalab.backends.kernel_cache import READ_ONLY_CACHE, CachedKernel, announce_compiling, digest
 
 if TYPE_CHECKING:
     Floats: TypeAlias = Any
@@ -119,12 +120,19 @@ def call(_: Any, address: Any, arguments: Any) -> Any:
     return types.void(address, arguments), write
 
 
+def cache_folder() -> Path:
+    """Where Numba keeps the compiled kernels. Raises RuntimeError if it has nowhere to write."""
+    return Path(FunctionCache(cache_folder).cache_path)
+
+
 def compile_cached(function: Any, name: str, signature: Any) -> Any:
     """Compile a C function, or load it from Numba's cache if that has an intact copy."""
     function.__qualname__ = name = f"{name}_{_DIGEST}"
     with uninterrupted(), numba.core.event.install_listener("numba:run_pass", _Announcer()):
         try:
             cached = CachedKernel(Path(FunctionCache(function).cache_path), name, f"*.{name}-*.nb[ci]")
+            if not cached.is_intact() and READ_ONLY_CACHE in os.environ:
+                cached.copy_from(Path(os.environ[READ_ONLY_CACHE]))
             was_intact = cached.is_intact()
             if not was_intact:
                 cached.discard()  # Numba would run whatever the files hold

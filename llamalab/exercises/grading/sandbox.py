@@ -1,8 +1,8 @@
 """The bubblewrap sandbox in which a notebook runs.
 
 It starts from an empty file system, and is given the system's programs and libraries, Python's, this package
-without its solutions, and the model files. No folder is given whole that might also hold a teacher's work,
-such as a checkout, a virtual environment or the model folder.
+without its solutions, its compiled kernels, and the model files. No folder is given whole that might also
+hold a teacher's work, such as a checkout, a virtual environment or the model folder.
 """
 
 import glob
@@ -12,14 +12,17 @@ import site
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from llamalab._errors import LlamalabError
+from llamalab.backends.kernel_cache import READ_ONLY_CACHE
 from llamalab.course import lessons
 from llamalab.sources.storage import SHELVES, home
 
 PACKAGE = Path(__file__).resolve().parents[2]
 PACKAGE_INSIDE = Path("/package/llamalab")
+KERNELS_INSIDE = Path("/kernels")
 SCRATCH = Path("/tmp")  # with /dev/shm, the only place that can be written. It is kept in memory
 SHARED_MEMORY_BYTES = 64_000_000
 ISOLATION = (
@@ -78,6 +81,7 @@ def environment() -> dict[str, str]:
         "LANG": "C.UTF-8",
         "LLAMALAB_HOME": str(SCRATCH / "models"),
         "HF_HUB_OFFLINE": "1",
+        READ_ONLY_CACHE: str(KERNELS_INSIDE),
     }
 
 
@@ -91,6 +95,7 @@ def command(program: list[str], scratch_bytes: int) -> list[str]:
         ("--dir", SCRATCH / "home"),
         ("--dir", SCRATCH / "work"),
         *_software(),
+        *_compiled_kernels(),
         *(("--ro-bind", home() / name, SCRATCH / "models" / name) for name in _model_files()),
         *(("--remount-ro", path) for path in ("/proc", "/dev", "/")),
     ]
@@ -143,6 +148,14 @@ def _with_solutions(readable: list[Path]) -> list[Path]:
         *(PACKAGE_INSIDE / path.relative_to(PACKAGE) for path in ours if path.is_dir()),
         *(path for path in sorted(copies) if any(map(path.is_relative_to, readable))),
     ]
+
+
+def _compiled_kernels() -> Iterator[tuple[str | Path, ...]]:
+    """Without them, each notebook would compile every kernel that it uses."""
+    from llamalab.backends.cpu.compiling import cache_folder  # imports Numba
+
+    with suppress(RuntimeError):
+        yield "--ro-bind", cache_folder(), KERNELS_INSIDE
 
 
 def _model_files() -> list[str]:
