@@ -4,11 +4,15 @@ Beside this file are
     learners.txt    the accounts that may log in, one on each line
     models/         made by `llamalab fetch`; every learner maps the same files
     kernels/        optional: compiled kernels, of which each learner gets a copy
+
+Learners can read this folder, so keep solutions and marks in a teacher's own home.
 """
 
 import os
 import sys
 from pathlib import Path
+
+from jupyter_client import KernelManager
 
 THREADS = 1  # for each notebook that is running
 
@@ -46,8 +50,11 @@ c.Spawner.environment = {
 
 # This runs as the learner, so root never writes in a folder that a learner controls. Numba runs whatever is
 # in its cache and needs to write there, so the cache is copied and not shared. If a copy fails, as on a
-# full disk, the server still starts, and the learner can make room.
+# full disk, the server still starts, and the learner can make room. Some systems let everyone read a new
+# home folder, so it is closed first, and the files that a notebook writes elsewhere are private too.
 START = """
+umask 077
+chmod go-rwx "$HOME"
 export NUMBA_CACHE_DIR="$HOME/.cache/llamalab-kernels"
 if [ -d "$COMPILED_KERNELS" ] && [ ! -e "$NUMBA_CACHE_DIR" ]; then
     mkdir -p "$HOME/.cache" && cp -R "$COMPILED_KERNELS" "$NUMBA_CACHE_DIR"
@@ -61,6 +68,15 @@ c.Spawner.http_timeout = 300  # a whole class logs in at once
 
 # A notebook keeps its memory after the browser is closed. This ends it after an idle hour.
 c.Spawner.args = ["--MappingKernelManager.cull_idle_timeout=3600"]
+
+# A kernel publishes its code and output on a port that any account on this machine can connect to, so its
+# messages must be encrypted. An older Jupyter would ignore the setting.
+if not hasattr(KernelManager, "transport_encryption"):
+    sys.exit(
+        "This Jupyter cannot encrypt a kernel's messages, so learners could read each other's work. Run "
+        f"`{sys.executable} -m pip install --upgrade jupyter_client jupyter_server ipykernel`."
+    )
+c.Spawner.args += ["--KernelManager.transport_encryption=required"]
 
 # measure_class.py runs code as the learners. It can do so only while the hub runs with this variable set.
 if token := os.environ.get("MEASURE_CLASS_TOKEN"):

@@ -29,6 +29,8 @@ jobs:
         uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
+      - name: Let bubblewrap make user namespaces, which Ubuntu forbids by default
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
 
   quick:
