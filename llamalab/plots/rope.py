@@ -80,7 +80,7 @@ def overlay(curves: Sequence[Curve], show: str, ax: Axes | None = None) -> Figur
         for name, c in zip(names, curves, strict=True)
     ]
     colors = [color for name, color in COLORS.items() if name != "grey"]
-    looks = [
+    looks: list[dict[str, Any]] = [
         dict(color=color, linestyle=dashes)
         for _, color, dashes in zip(curves, cycle(colors), cycle([*DASHES, (0, (2.5, 2.5))]))
     ]
@@ -216,7 +216,7 @@ def mark_sections(
         across, values = _points(curve, show, mixed)
         for axis in AXES:
             chosen = np.array(curve.settings.sections) == axis
-            look = AXIS_MARKERS[axis] | dict(linestyle="none", markeredgewidth=0.9)
+            look: dict[str, Any] = {**AXIS_MARKERS[axis], "linestyle": "none", "markeredgewidth": 0.9}
             ax.plot(across[chosen], values[chosen], color=color, gid=axis, **look)
             entries[f"M-RoPE: {axis}"] = Line2D([], [], color=INK, **look)
     return entries
