@@ -10,13 +10,14 @@ import gguf
 from gguf import GGUFValueType
 
 ANY_ARCHITECTURE = "{arch}"
-# The keys that llamalab reads, and that the gguf package, or its older releases, cannot write.
+# Keys that the gguf package, or the oldest release of it that we support, has no method to write.
 MORE_KEYS = {
     GGUFValueType.FLOAT32: """
         {arch}.attention.temperature_scale {arch}.rope.freq_base_swa {arch}.rope.scale_linear
         {arch}.rope.scaling.dynamic_ntk_factor {arch}.rope.scaling.yarn_attn_factor
         {arch}.rope.scaling.yarn_beta_fast {arch}.rope.scaling.yarn_beta_slow
-        {arch}.rope.scaling.yarn_ext_factor
+        {arch}.rope.scaling.yarn_ext_factor {arch}.rope.scaling.alpha {arch}.attention.output_scale
+        {arch}.expert_group_scale {arch}.router_logit_softcapping
         general.sampling.min_p general.sampling.mirostat_eta general.sampling.mirostat_tau
         general.sampling.penalty_repeat general.sampling.temp general.sampling.top_p
         general.sampling.xtc_probability general.sampling.xtc_threshold
@@ -24,12 +25,13 @@ MORE_KEYS = {
     GGUFValueType.INT32: "general.sampling.mirostat general.sampling.penalty_last_n general.sampling.top_k",
     GGUFValueType.UINT32: """
         {arch}.attention.sliding_window_pattern {arch}.full_attention_interval {arch}.nextn_predict_layers
-        {arch}.rope.dimension_count_swa {arch}.ssm.group_count
+        {arch}.rope.dimension_count_swa {arch}.ssm.group_count {arch}.attention.key_length_swa
+        {arch}.attention.value_length_swa
     """,
     GGUFValueType.BOOL: """
         {arch}.rope.scaling.yarn_truncate tokenizer.ggml.normalizer.nfc tokenizer.llamalab.add_bos_to_chats
         tokenizer.llamalab.ignore_merges tokenizer.llamalab.rstrip_special_tokens
-        tokenizer.llamalab.split_at_spaces
+        tokenizer.llamalab.split_at_spaces tokenizer.ggml.add_sep_token
     """,
     GGUFValueType.STRING: "tokenizer.ggml.metaspace.prepend_scheme",
     GGUFValueType.ARRAY: """

@@ -66,23 +66,27 @@ def standard_keys(metadata: Metadata, tensors: Mapping[str, Tensor]) -> Metadata
         keys["rope.scaling.type"] = "none"
     if isinstance(factor := keys.get("rope.scaling.factor"), list) and len(factor) == 1:
         keys["rope.scaling.factor"] = factor[0]
-    keys |= _corrections(stated, keys, tensors)
+    keys |= _corrections(metadata, tensors)
     keys = implied_keys(metadata, tensors) | keys
 
     renamed = {f"{architecture}.{name}": value for name, value in keys.items()}
     return Metadata(others | renamed | {"general.architecture": architecture}, metadata.file)
 
 
-def _corrections(architecture: str, keys: dict[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def _corrections(metadata: Metadata, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """Sizes that Ollama states wrongly, where the rest of the file shows the right ones."""
-    if architecture == "llama" and "attention.head_dim" in keys:
+    architecture = metadata.text("general.architecture")
+    stated = metadata.under(architecture)
+    if architecture == "llama" and "attention.head_dim" in stated:
         # It states embedding_length / head_count, even for a model whose heads have another size.
-        return {"rope.dimension_count": keys["attention.head_dim"]}
-    if architecture == "phi3" and (factors := tensors.get("rope_factors_long.weight")) and factors.size:
+        return {"rope.dimension_count": stated.get("attention.head_dim")}
+    if architecture == "phi3" and (factors := tensors.get("rope_factors_long.weight")):
         # It states the whole head, even for Phi-4-mini, which rotates three quarters of it.
-        return {"rope.dimension_count": 2 * factors.size}
-    if architecture == "glm4moelite" and "attention.key_length" in keys:
-        return {"attention.key_length_mla": keys["attention.key_length"]}
+        head_size = stated.count("embedding_length") // stated.count("attention.head_count")
+        if stated.get("rope.dimension_count") == head_size and 0 < 2 * factors.size < head_size:
+            return {"rope.dimension_count": 2 * factors.size}
+    if architecture == "glm4moelite" and "attention.key_length" in stated:
+        return {"attention.key_length_mla": stated.get("attention.key_length")}
     return {}
 
 

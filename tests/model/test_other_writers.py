@@ -73,7 +73,9 @@ def test_another_spelling_gives_the_same_logits(tmp_path, name, keys):
 
 def test_ollamas_phi3_has_empty_rope_factors(tmp_path):
     empty = dict.fromkeys(["rope_factors_long.weight", "rope_factors_short.weight"], np.zeros(0, np.float32))
-    assert_same_model("phi3", with_keys(tmp_path, "phi3", {"rope.scaling.original_context_length": 0}, empty))
+    path = with_keys(tmp_path, "phi3", {"rope.scaling.original_context_length": 0}, empty)
+    assert_same_model("phi3", path)
+    assert_same_model("phi3", loaded(path).save(tmp_path / "new.gguf", metadata={"general.name": "Mine"}))
 
 
 def test_ollamas_phi3_states_the_whole_head_as_rotated(tmp_path):
@@ -96,8 +98,19 @@ def test_ollamas_mixtral_swaps_the_names_of_up_and_down(tmp_path):
     np.testing.assert_array_equal(loaded(twin.save(tmp_path / "twin.gguf")).logits(ids), twin.logits(ids))
 
 
+@pytest.mark.parametrize("shape", [(-1,), (1, -1)], ids=["llama.cpp", "Ollama"])
+def test_the_shared_experts_gate_in_either_shape(tmp_path, shape):
+    stored = llamalab.open_gguf(tiny_path("qwen35moe")).tensors
+    gates = {name: t.to_float32().reshape(shape) for name, t in stored.items() if "gate_inp_shexp" in name}
+    path = with_keys(tmp_path, "qwen35moe", {"feed_forward_length": 0, "norm_top_k_prob": True}, gates)
+    assert_same_model("qwen35moe", path)
+
+    name, ids = "blk.0.ffn_gate_inp_shexp.weight", expected("qwen35moe")[0]
+    twin = loaded(path).with_weights({name: -gates[name].reshape(1, -1)})
+    np.testing.assert_array_equal(loaded(twin.save(tmp_path / "twin.gguf")).logits(ids), twin.logits(ids))
+
+
 def test_a_vector_may_be_stored_as_a_matrix_of_one_row(tmp_path):
-    """Ollama stores the gate of Qwen3.5's shared expert that way, and llama.cpp drops the extra axis."""
     norm = read_with_gguf(tiny_path())[1]["output_norm.weight"][0]
     path = altered(tmp_path, tensors={"output_norm.weight": norm[None]})
     assert_same_model("llama2", path)
