@@ -126,7 +126,7 @@ def _weight_at(name: str, place: WeightLocation, tensors: Mapping[str, Tensor]) 
 
 def _places(stored: Shapes, allowed: Shapes) -> dict[str, WeightLocation]:
     """The file's tensors by the names of the weights that they hold, however its converter stored them."""
-    places: dict[str, Place] = {}
+    places: dict[str, WeightLocation] = {}
     for stored_name, shape in stored.items():
         name = _usual_name(stored_name, shape, allowed)
         if name in places:
