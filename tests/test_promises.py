@@ -89,10 +89,29 @@ def lesson_text():
     return "\n".join(cell.source for lesson in lessons for cell in lesson.cells)
 
 
+def broken_promises(recorded, present):
+    """The recorded lines that have lost a name, an argument, a default or a flag, or changed their order."""
+
+    def is_within(old, new):
+        old_parts, new_parts = (re.findall(r"[^(), ]+", line) for line in (old, new))
+        remaining = iter(new_parts)  # each search goes on from where the last one ended
+        return old_parts[0] == new_parts[0] and all(part in remaining for part in old_parts)
+
+    return [old for old in recorded if old not in present and not any(is_within(old, new) for new in present)]
+
+
+def test_a_line_may_gain_and_never_lose():
+    recorded = ["f()", "g(a, b=1)", "llamalab run --seed"]
+    assert broken_promises(recorded, ["f(*, x=0)", "g(a, b=1, c=2)", "llamalab run --top-k --seed"]) == []
+    assert broken_promises(recorded, ["h(f)", "g(a, b=2)", "llamalab bench --seed"]) == recorded
+
+
 def test_the_public_names_are_the_recorded_ones():
     recorded, present = set(RECORD.read_text(encoding="utf-8").splitlines()), {*names(), *words()}
-    assert recorded - present == set(), "a released line may gain optional arguments, and never lose anything"
-    assert present - recorded == set(), "make it private, or else document it and record it"
+    assert broken_promises(recorded, present) == [], (
+        "a released line may gain optional arguments, and no more"
+    )
+    assert present == recorded, "make it private, or else document it and run python -m tests.test_promises"
 
 
 def test_every_public_name_is_in_the_manual():
@@ -122,4 +141,10 @@ def test_a_model_folder_from_each_release_opens_with_no_network(folder, monkeypa
 
 
 if __name__ == "__main__":
-    RECORD.write_text("\n".join([*names(), *words()]) + "\n", encoding="utf-8", newline="\n")
+    lines = [*names(), *words()]
+    if broken := broken_promises(RECORD.read_text(encoding="utf-8").splitlines(), lines):
+        advice = (
+            "To break one on purpose, delete its line by hand, and give the upgrade step in CHANGELOG.md."
+        )
+        raise SystemExit("\n".join([f"These lines of {RECORD.name} have lost something:", *broken, advice]))
+    RECORD.write_text("\n".join(lines) + "\n", encoding="utf-8", newline="\n")
