@@ -13,6 +13,7 @@ from llamalab.plots.architecture.scene import Scene, tall_scene, wide_scene
 from llamalab.plots.inside import prompt_ids
 from llamalab.plots.tokens import token_label
 from llamalab.widgets.moving import Menu, MovingFigure, Slider, TextBox
+from llamalab.widgets.prompted import typed_ids
 
 MOST_TOKENS = 32  # every value of the block goes to the browser
 DIGITS = 3  # as many as the read-out has. Rounded numbers take less room in a saved lesson
@@ -38,7 +39,7 @@ class ModelDiagram(MovingFigure):
     def _data(self) -> dict[str, Any]:
         model, block = self._model, self._block.value
         if self._text.value != self._text_read:
-            self._ids, self._text_read = prompt_ids(model, self._text.value), self._text.value
+            self._ids, self._text_read = typed_ids(model, self._text.value), self._text.value
         if len(self._ids) > MOST_TOKENS:
             raise LlamalabError(
                 f"The text has {len(self._ids):,} tokens, and there is room to show {MOST_TOKENS}."

@@ -79,9 +79,7 @@ class Stretch:
             f"With the sliders' head size and theta, and no scaling, {slow} of {pairs} make less than one "
             f"turn in {self.original:,} tokens."
         )
-        if (
-            model.stretched_layer.is_scaled
-        ):  # it states its own length, which need not be factor × original
+        if model.stretched_layer.is_scaled:  # it states its own length, which need not be factor × original
             return f"{text} The schemes have a factor of {self.factor:g}."
         return f"{text} The stretch is to {self.length:,}."
 

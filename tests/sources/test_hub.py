@@ -110,6 +110,14 @@ def kept(home):
     return [path.name for path in home.rglob("*") if path.is_file() and path.suffix != ".lock"]
 
 
+def test_in_a_notebook_a_download_shows_its_progress_as_text(hub, monkeypatch):
+    monkeypatch.setattr("llamalab.sources.hub.in_notebook", lambda: True)
+    monkeypatch.setattr("IPython.display.display", display := Mock())
+    gguf_path("hf://some/ggufs/llama2.gguf")
+    (last_bundle,) = display.return_value.update.call_args.args
+    assert "llama2.gguf: 100%" in last_bundle["text/plain"]
+
+
 def test_the_default_model_is_fetched_once(hub, home):
     ids, logits = expected("qwen2")
     assert distance(llamalab.load(backend="numpy").logits(ids), logits) < 1e-4

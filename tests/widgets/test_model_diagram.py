@@ -91,3 +91,12 @@ def test_live(lab):
     trace = model.trace(model.tokenizer.encode(TEXT))
     expect(figure.locator(".chosen")).to_have_text(f"blk.1.out {trace['blk.1.out'].shape}")
     explore(figure, trace, 1)
+
+
+def test_a_special_token_stays_one_token_when_the_text_is_edited():
+    model = tiny("qwen2")
+    figure = widgets.ModelDiagram(model, [model.tokenizer.eos_id, 5])
+    before = figure._frame["tokens"]
+    figure._set({"text": figure._text.value + " a"})
+    figure.wait()
+    assert figure._frame["tokens"][0] == before[0]

@@ -9,6 +9,12 @@ from tests.widgets.test_chat_accidents_in_browser import LOAD, send, tell
 NOTEBOOK = "jupyterapp.shell.currentWidget.context"
 
 
+def panels(page, count):
+    """The page's widgets, once each has its script running. They may appear in any order."""
+    expect(page.locator(".llamalab-live > [aria-busy]")).to_have_count(count)
+    return page.locator(".llamalab-live").all()
+
+
 def stored_outputs(lab, page):
     """The outputs in the notebook's file, as one text for each cell."""
     path = page.evaluate(f"{NOTEBOOK}.path")
@@ -25,7 +31,7 @@ def test_a_chat_is_saved_as_it_stands_after_new_chat_and_after_a_reload(lab):
     page = lab.run(
         LOAD, "widgets.Chat(model, 'about apples', max_tokens=3)", "widgets.TokenChips(model.tokenizer, 'a')"
     )
-    chat, chips = page.locator(".llamalab-live").first, page.locator(".llamalab-live").last
+    chat, chips = panels(page, 2)
     snapshot, chips_snapshot = (page.locator(".llamalab-snapshot").nth(index) for index in (0, 1))
     expect(snapshot).to_contain_text("3 tokens")
     assert "about apples" in save(lab, page)[1]
@@ -35,6 +41,7 @@ def test_a_chat_is_saved_as_it_stands_after_new_chat_and_after_a_reload(lab):
     assert "about apples" not in save(lab, page)[1]
 
     page.reload()
+    panels(page, 2)
     send(chat, "about pears")
     expect(snapshot).to_contain_text("about pears")
     expect(snapshot).to_contain_text("3 tokens")
@@ -51,7 +58,7 @@ def test_keys_in_a_text_box_use_the_text_and_ctrl_s_saves(lab):
         "widgets.AttentionHeads(model, 'one')",
         "widgets.ModelDiagram(model, 'one')",
     )
-    chat, heads, diagram = (page.locator(".llamalab-live").nth(index) for index in range(3))
+    chat, heads, diagram = panels(page, 3)
     for figure in (heads, diagram):
         for keys, text, last_token in [("Shift+Enter", "1 2 7", "7"), ("Control+Enter", "1 2 9", "9")]:
             figure.get_by_label("text", exact=True).fill(text)
@@ -81,10 +88,9 @@ def test_a_figure_says_that_it_waits_for_python(lab):
         "widgets.AttentionHeads(model, 'one')",
         "widgets.TokenChips(model.tokenizer, 'one')",
     )
-    heads, chips = page.locator(".llamalab-live").first, page.locator(".llamalab-live").last
+    heads, chips = panels(page, 2)
     note, result = heads.get_by_text("Waiting for Python"), chips.locator(".widget-html:visible")
     expect(heads.locator(".tile").first).to_be_visible()
-    expect(chips.locator("> [aria-busy=false]")).to_be_attached()
     gate.touch()
     try:
         heads.get_by_label("text", exact=True).fill("one two")
@@ -115,6 +121,11 @@ def test_the_dials_snapshot_has_the_theta_that_was_chosen(lab):
         return picture.get_attribute("src").partition(",")[2] in save(lab, page)[0]
 
     assert soon(is_stored)
+
+
+def test_a_control_character_does_not_stop_the_snapshot(lab):
+    page = lab.run(LOAD, "widgets.DraftViewer(model, 'a\\x07b', max_tokens=3)")
+    expect(page.locator(".llamalab-snapshot img")).to_be_attached()
 
 
 def test_a_progress_bar_is_still_there_when_the_notebook_is_reopened(lab):

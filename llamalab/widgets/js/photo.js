@@ -17,7 +17,9 @@ export async function photograph(root, styles, settings) {
   for (const passing of copy.querySelectorAll("canvas, .outline, .readout")) passing.remove();
 
   const image = new Image();
-  image.src = `data:image/svg+xml,${encodeURIComponent(new XMLSerializer().serializeToString(picture))}`;
+  // XML allows no control characters but these three, and a typed text or a reply may have others.
+  const source = new XMLSerializer().serializeToString(picture).replace(/(?![\t\n\r])\p{Cc}/gu, "");
+  image.src = `data:image/svg+xml,${encodeURIComponent(source)}`;
   await image.decode();
   const canvas = new OffscreenCanvas(1.5 * width, 1.5 * height);
   const context = canvas.getContext("2d");
