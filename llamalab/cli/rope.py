@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from llamalab.plots.rope_curves import Curve
 
 FORMATS = (*PICTURES, ".html", ".csv")
-COLUMNS = "model head_size rotated_size theta magnitude pair divisor frequency wavelength layer_type axis"
+COLUMNS = "model head_size rotated_size theta magnitude pair divisor frequency wavelength layer_type"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,7 +113,8 @@ def _as_table(curves: Sequence["Curve"]) -> str:
 def _as_csv(curves: Sequence["Curve"]) -> str:
     """One row for each pair of each RoPE, so that heads of any size share the columns."""
     stream = io.StringIO()
-    print(*COLUMNS.split(), sep=",", file=stream)
+    has_sections = any(curve.settings.sections for curve in curves)
+    print(*COLUMNS.split(), *(["axis"] if has_sections else []), sep=",", file=stream)
     writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     for curve in curves:
         settings, name = curve.settings, csv_text(curve.name)
@@ -121,5 +122,6 @@ def _as_csv(curves: Sequence["Curve"]) -> str:
         columns = (values.tolist() for values in (curve.divisor, curve.frequency, curve.wavelength))
         kind = csv_text(settings.layer_type)
         for pair, row in enumerate(zip(*columns, strict=True)):
-            writer.writerow((*shared, pair, *row, kind, settings.sections[pair] if settings.sections else ""))
+            axis = settings.sections[pair] if settings.sections else ""
+            writer.writerow([*shared, pair, *row, kind] + ([axis] if has_sections else []))
     return stream.getvalue()

@@ -26,7 +26,7 @@ def test_the_table_and_the_csv_label_every_rope(tmp_path, capsys):
     assert re.search(r"10,000 .* no scaling +6.28 to 58,470 +sliding_attention$", sliding)
     header, *rows = csv.reader(io.StringIO((tmp_path / "a.csv").read_text(encoding="utf-8")))
     released = "model head_size rotated_size theta magnitude pair divisor frequency wavelength"
-    assert header == [*released.split(), "layer_type", "axis"]
+    assert header == [*released.split(), "layer_type"]
     assert [row[-1] for row in rows] == ["full_attention"] * 256 + ["sliding_attention"] * 128
     assert [float(cell) for cell in rows[64][5:9]] == [64, np.inf, 0, np.inf]
 
