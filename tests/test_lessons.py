@@ -12,7 +12,7 @@ import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
 from llamalab import exercises, measure, plots, rope, widgets
-from llamalab.sources.hub import parse_address
+from llamalab.sources.addresses import parse_address
 from llamalab.sources.locating import DEFAULT_MODEL, EXTRA_MODELS, converted_path, gguf_path
 from tests.support import ROOT, python, tiny, tiny_path
 from tools.record_release import LAST_RELEASE, names_to_type, sources

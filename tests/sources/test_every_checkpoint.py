@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import tracemalloc
 
 import numpy as np
@@ -18,7 +17,7 @@ from llamalab.sizing.outlines import outline_of
 from llamalab.sources.checkpoint import Checkpoint
 from llamalab.sources.hf_config import FAMILY_OF, HFConfig
 from tests.data.seeded import seeded_tensor
-from tests.support import DATA, distance, program, refused
+from tests.support import DATA, distance, llama_cpp_logits, refused
 
 LAYOUTS = sorted(path.stem for path in (DATA / "layouts").glob("*.npz"))
 # llama.cpp ignores these families' windows. b9222 needs a period for the kinds of block, and a global block.
@@ -83,12 +82,8 @@ def tolerance(model):
 def test_llama_cpp_gets_the_same_logits_from_our_file(tmp_path, name):
     model = Case(name, tmp_path).converted()
     prompt = "The lamp stood by the window, and the keeper wrote in his book."
-    command = [program("llama-debug"), "-m", model.file.path, "-p", prompt, "-c", "256", "-t", "1"]
-    command += ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--tensor-filter", "none"]
-    subprocess.run([*command, "--save-logits"], check=True, capture_output=True, cwd=tmp_path, timeout=300)
-    theirs = np.fromfile(tmp_path / "data/llamacpp-model.bin", np.float32)
-    ids = np.fromfile(tmp_path / "data/llamacpp-model-tokens.bin", np.int32)
-    assert ids.tolist() == model.tokenizer.encode(prompt) and len(ids) > 32
+    ids, theirs = llama_cpp_logits(model.file.path, prompt, tmp_path)
+    assert ids == model.tokenizer.encode(prompt) and len(ids) > 32
     assert distance(model.with_ops(gelu=gelu_from_table).logits(ids)[-1], theirs) < tolerance(model)
 
 
