@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from llamalab._errors import LlamalabError, brief
 from llamalab.backends.reference import softmax
-from llamalab.backends.sampling import Sampler
+from llamalab.backends.sampling import Sampler, best_token
 from llamalab.files.blocks import Array
 from llamalab.generation.choosing import Chooser
 from llamalab.generation.request import checked_penalty, logits_processors
@@ -88,8 +88,9 @@ class SamplingDials(MovingFigure):
     def _read_prompt(self) -> None:
         if not (ids := opening_ids(self._model.tokenizer, self._prompt.value)):
             raise LlamalabError("The prompt is empty. Type something for the model to continue.")
-        self._logits = self._model.logits(ids)[-1].copy()
-        self._ids, self._scored = ids, self._prompt.value
+        logits = self._model.logits(ids)[-1].copy()
+        best_token(logits)  # refuses the logits of a broken model
+        self._logits, self._ids, self._scored = logits, ids, self._prompt.value
 
     def _data(self) -> dict[str, Any]:
         if self._prompt.value != self._scored:

@@ -65,3 +65,8 @@ def test_the_dials_take_a_penalty_and_processors():
     assert kept_tokens(dials) == 1
     with refused("repetition_penalty must be"):
         widgets.SamplingDials(model, "Hi", repetition_penalty=0)
+
+
+def test_a_broken_model_is_refused():
+    with refused("logits hold NaN"):
+        widgets.SamplingDials(tiny().with_edits({"logits": lambda x: x * np.nan}), "Hi")

@@ -55,7 +55,7 @@ function drawCharts(figure, { start, before, after, levels, levelsLabel, stories
   levels.forEach((values, index) => {
     for (const value of values) level(x.from + index * group * cell, x.from + (index + 1) * group * cell, y(value));
   });
-  axes(figure, x, errorY, { xLabel: "column", yLabel: "error", xFormat: (tick) => number(Math.abs(tick)), yFormat: number, yTicks: before ? errorY.ticks(3) : [] });
+  axes(figure, x, errorY, { xLabel: "column", yLabel: "error", xFormat: number, yFormat: number, yTicks: before ? errorY.ticks(3) : [] });
   figure.line(x(start + chosen), top, x(start + chosen), errorY.from, { stroke: "var(--red)" });
   after.forEach((value, index) => {
     const middle = x(start + index), [high, low] = [Math.max(errors[index], 0), Math.min(errors[index], 0)];

@@ -105,7 +105,7 @@ function drawCloseUp(figure, { length, values, gap, marks }, top) {
 
   function drawChart({ low, high, lines }, looks, yLabel, left, chartTop) {
     const x = linear([-0.5, length - 0.5], [left + 52, left + width - 14]), scale = linear([low, high], [chartTop + CHART, chartTop]);
-    const xTicks = x.ticks(Math.min((x.to - x.from) / 50, length)).filter(Number.isInteger).map(Math.abs);
+    const xTicks = x.ticks(Math.min((x.to - x.from) / 50, length)).filter(Number.isInteger);
     axes(figure, x, scale, { xLabel: "index in this token's row", yLabel, xTicks, yFormat: tick });
     lines.forEach((line, index) => {
       const { colour, width: thickness, label } = looks[index], spacing = (line.length - 1) / Math.max(line.heights.length - 1, 1);

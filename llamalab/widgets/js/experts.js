@@ -5,7 +5,7 @@ import { nameRows, numberColumns } from "./heat.js";
 const TOKEN = { "font-family": "ui-monospace, monospace" };
 const LETTER = 6.7; // the width of one, in that font
 const BARS = 56; // the height of the loads
-const FAINTEST = 0.15; // the shade of a value just above 0, which must not pass for an empty cell
+const FAINTEST = 0.25; // the shade of a value just above 0, which must not pass for an empty cell
 
 const shade = (value, most) => FAINTEST + (1 - FAINTEST) * clamp(value / most || 0, 0, 1);
 const weightText = (weight) => (Number.isFinite(weight) ? number(weight) : "not a number");
@@ -64,12 +64,14 @@ function drawTokens(figure, place, letters) {
   const { data, state: { block, token } } = figure, { blocks, tokens, heaviest } = data;
   const grid = drawMap(figure, place, {
     name: "tokens", title: `Block ${blocks[block]}: the experts that each token chose`, unit: "weight", colour: "heat", most: heaviest,
-    rows: tokens.length, height: Math.min(15 * tokens.length, 512), marked: token, valueAt: (row, expert) => weightOf(data, block, row, expert),
+    rows: tokens.length, height: Math.min(15 * tokens.length, 576), marked: token, valueAt: (row, expert) => weightOf(data, block, row, expert),
   });
   const shortened = (spelling) => (spelling.length > letters ? `${spelling.slice(0, letters - 1).join("")}…` : spelling.join(""));
-  nameRows(figure, grid, (row) => shortened([...tokens[row]]), token, TOKEN);
+  const every = nameRows(figure, grid, (row) => shortened([...tokens[row]]), token, TOKEN);
   figure.spot({ ...grid, text: (row, expert) => choiceText(data, block, row, expert), pick: (row) => figure.set("token", row) });
-  return grid.y + grid.height + 6;
+  if (every === 1) return grid.y + grid.height + 6;
+  figure.text(0, grid.y + grid.height + 12, `One token in ${every} is named.`, { class: "small" });
+  return grid.y + grid.height + 22;
 }
 
 // Every block is drawn to one scale, so that they can be compared.

@@ -117,7 +117,8 @@ function drawTable(figure, { title, rows }) {
   if (wide) for (const heading of ["field", "meaning"]) cell(heading, "opacity: 0.7");
   for (const { offset, digits, role, meaning, colour } of rows) {
     cell(offset, `${code}; text-align: right`);
-    figure.html("span", { style: tint(colour, 0.28) }, digits, cell(undefined, `${code}; ${digitsPlace}`));
+    const bytes = wide ? digits : digits.replace(/\n(?!…)/g, " "); // lines of 16 would not fit
+    figure.html("span", { style: tint(colour, 0.28) }, bytes, cell(undefined, `${code}; ${digitsPlace}`));
     cell(role, rolePlace);
     cell(meaning, code);
   }

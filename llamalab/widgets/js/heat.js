@@ -23,12 +23,7 @@ export function colouredCells(figure, { x, y, width, height, rows, columns }, va
   }
   const image = new ImageData(across, down);
   values.forEach((value, at) => Number.isNaN(value) || image.data.set(colour(value), 4 * at));
-  figure.paint((context) => {
-    const small = new OffscreenCanvas(across, down);
-    small.getContext("2d", { willReadFrequently: true }).putImageData(image, 0, 0);
-    context.imageSmoothingEnabled = false;
-    context.drawImage(small, x, y, width, height);
-  });
+  figure.image(image, { x, y, width, height });
 }
 
 // The middle of one of a grid's rows, or of one of its columns.
@@ -36,6 +31,7 @@ export const rowMiddle = (grid, row) => grid.y + ((row + 0.5) * grid.height) / g
 export const columnMiddle = (grid, column) => grid.x + ((column + 0.5) * grid.width) / grid.columns;
 
 // Name as many rows as there is room for, to the left of the grid. The row `chosen` comes first, and then the last.
+// Returns the spacing of the named rows, which is 1 if they all have names.
 export function nameRows(figure, grid, nameOf, chosen, look = {}) {
   const every = Math.ceil((12 * grid.rows) / grid.height - 1e-9), named = chosen === undefined ? [] : [chosen];
   const regular = Array.from({ length: Math.ceil(grid.rows / every) }, (_, index) => index * every);
@@ -46,6 +42,7 @@ export function nameRows(figure, grid, nameOf, chosen, look = {}) {
     const weight = row === chosen && "bold";
     figure.text(grid.x - 5, rowMiddle(grid, row), nameOf(row), { class: "small", "text-anchor": "end", "font-weight": weight, ...look });
   }
+  return every;
 }
 
 // Number some of the columns under the grid, counting from `first`, and name the axis. Returns the y below it.

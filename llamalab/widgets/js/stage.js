@@ -99,8 +99,13 @@ export class Figure {
     }
     const rgb = this.colour(colour).match(/\w\w/g).map((hex) => parseInt(hex, 16));
     for (let at = 0; at < pixels.length; at += 4) pixels.set(pixels[at + 3] ? rgb : blank, at);
+    this.image(image, { x, y, width, height });
+  }
+
+  // Stretch an ImageData over a box, with its pixels as sharp cells.
+  image(image, { x, y, width, height }) {
     this.paint((context) => {
-      const small = new OffscreenCanvas(across, down);
+      const small = new OffscreenCanvas(image.width, image.height);
       small.getContext("2d", IN_MEMORY).putImageData(image, 0, 0);
       context.imageSmoothingEnabled = false;
       context.drawImage(small, x, y, width, height);
