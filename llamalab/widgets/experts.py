@@ -59,12 +59,15 @@ class ExpertMap(MovingFigure):
         total = self._experts.total
         loads = np.array([np.bincount(chosen.ravel(), minlength=total) for chosen in self._chosen], np.uint32)
         even_load = len(self._tokens) * self._experts.used / total
+        # The colours stop at about three even shares. The first token often gives one expert nearly all of
+        # its weight, and on that scale the other weights would look alike.
+        darkest = min(round(3 / self._experts.used, 2), 1)
         return {
             "blocks": self._blocks,
             "tokens": self._tokens,
             "chosen": self._chosen,
             "weights": self._weights,
-            "heaviest": self._weights[np.isfinite(self._weights)].max(initial=0) or 1,
+            "weightScale": {"most": darkest, "isCut": bool((self._weights > darkest).any())},
             "loads": loads,  # (blocks, experts)
             "evenLoad": even_load,
             "captions": [

@@ -41,6 +41,6 @@ def routing(name):
 
 
 if __name__ == "__main__":
-    names = ["granitemoe", "granitemoe-shared", "mixtral", "qwen3moe", "qwen3moe-stacked"]
+    names = ["granitemoe", "granitemoe-shared", "mixtral", "qwen3moe", "qwen3moe-stacked", "qwen35moe"]
     lines = [f"{json.dumps(name)}: {json.dumps(routing(name), separators=(',', ':'))}" for name in names]
     (HERE / "routing.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")

@@ -38,7 +38,7 @@ def test_the_routing_is_that_of_transformers(name):
     np.testing.assert_allclose(frame["weights"], [block["weights"] for block in ROUTING[name]], atol=1e-4)
     for expert, loads in enumerate(frame["loads"].T):
         np.testing.assert_array_equal(loads, (experts == expert).sum(axis=(1, 2)))
-    assert ("shared expert" in frame["captions"][0]) == ("shared" in name)
+    assert ("shared expert" in frame["captions"][0]) == (name in ("granitemoe-shared", "qwen35moe"))
 
 
 @pytest.mark.parametrize("name", FAMILIES)

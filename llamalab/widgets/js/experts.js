@@ -44,14 +44,14 @@ function choiceText({ blocks, tokens, ...data }, block, token, expert) {
 }
 
 // A heat map under its title and its key, with a frame around the row `marked`. An undefined value is left blank.
-function drawMap(figure, { x, y, width }, { name, title, rows, height, marked, valueAt, most, unit, colour }) {
+function drawMap(figure, { x, y, width }, { name, title, rows, height, marked, valueAt, most, isCut, unit, colour }) {
   const keyText = `${unit}: 0`, keyWidth = figure.measure(keyText, 11) + 108, right = x + width;
   const start = Math.min(x, Math.max(right - figure.measure(title, 13), 0)), keyY = start + figure.measure(title, 13) + keyWidth > right ? y + 27 : y + 9;
   figure.text(start, y + 9, figure.fitted(title, 0.9 * figure.width), { "font-weight": 600 });
   const key = { x: right - 98, y: keyY - 5, width: 64, height: 10, rows: 1, columns: 32 };
   figure.cells(key, (_, column) => shade(column, key.columns - 1), colour);
   figure.text(key.x - 4, keyY, keyText, { class: "small", "text-anchor": "end" });
-  figure.text(key.x + key.width + 4, keyY, number(most, 2), { class: "small" });
+  figure.text(key.x + key.width + 4, keyY, number(most) + (isCut ? "+" : ""), { class: "small" });
 
   const grid = { x, y: keyY + 13, width, height, rows, columns: figure.data.loads[0].length };
   figure.cells(grid, (row, expert) => (valueAt(row, expert) === undefined ? NaN : shade(valueAt(row, expert), most)), colour, [140, 140, 140, 20]);
@@ -61,9 +61,9 @@ function drawMap(figure, { x, y, width }, { name, title, rows, height, marked, v
 }
 
 function drawTokens(figure, place, letters) {
-  const { data, state: { block, token } } = figure, { blocks, tokens, heaviest } = data;
+  const { data, state: { block, token } } = figure, { blocks, tokens, weightScale } = data;
   const grid = drawMap(figure, place, {
-    name: "tokens", title: `Block ${blocks[block]}: the experts that each token chose`, unit: "weight", colour: "heat", most: heaviest,
+    name: "tokens", title: `Block ${blocks[block]}: the experts that each token chose`, unit: "weight", colour: "heat", ...weightScale,
     rows: tokens.length, height: Math.min(15 * tokens.length, 576), marked: token, valueAt: (row, expert) => weightOf(data, block, row, expert),
   });
   const shortened = (spelling) => (spelling.length > letters ? `${spelling.slice(0, letters - 1).join("")}…` : spelling.join(""));
@@ -102,7 +102,7 @@ function drawBlocks(figure, place, map, text) {
 function drawRoute(figure, place) {
   const { data, state: { token } } = figure;
   const valueAt = (block, expert) => weightOf(data, block, token, expert);
-  const map = { name: "route", title: "The chosen token, in each block", unit: "weight", colour: "heat", most: data.heaviest, valueAt };
+  const map = { name: "route", title: "The chosen token, in each block", unit: "weight", colour: "heat", ...data.weightScale, valueAt };
   return drawBlocks(figure, place, map, (block, expert) => choiceText(data, block, token, expert));
 }
 
