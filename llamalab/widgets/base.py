@@ -213,10 +213,7 @@ def _visible(parts: Any) -> Iterator[Any]:
     for part in parts:
         if part.layout.display == "none":
             continue
-        if isinstance(part, ipywidgets.Tab | ipywidgets.Accordion):
-            yield from _visible([] if part.selected_index is None else [part.children[part.selected_index]])
-        else:
-            yield from _visible(part.children) if isinstance(part, ipywidgets.Box) else [part]
+        yield from _visible(part.children) if isinstance(part, ipywidgets.Box) else [part]
 
 
 def _image(data: bytes, width: int) -> str:
