@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     # Imported here, so that the other commands start without the exercises.
     from llamalab.exercises.grading import sandbox
-    from llamalab.exercises.grading.examiner import Papers
+    from llamalab.exercises.grading.examiner import AnswerKeys
     from llamalab.exercises.grading.grades import Grade, grade, lessons
     from llamalab.exercises.grading.unattended import Limits, Stop, Stopped
     from llamalab.exercises.homework import reading
@@ -75,7 +75,7 @@ def execute(arguments: argparse.Namespace) -> int:
     paths, status = _notebooks(arguments.notebooks), 0
     if limits.sandboxed:
         sandbox.require(private=[Path.cwd(), *([homework.path] if homework else []), *paths])
-    papers, names = Papers(homework), homework.names if homework else list(lessons())
+    keys, names = AnswerKeys(homework), homework.names if homework else list(lessons())
     grades = dict.fromkeys(paths, Grade(note="Not graded: the run was stopped."))
     with Stop() as stop:
         try:
@@ -83,7 +83,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 with suppress(OSError):  # the terminal may be gone, and the grades still wanted
                     say(printable(f"[{count}/{len(paths)}] {path}"))
                 try:
-                    grades[path] = grade(path, papers, limits, stop)
+                    grades[path] = grade(path, keys, limits, stop)
                 except (LlamalabError, OSError) as error:
                     grades[path], status = Grade(note=str(error)), 1
         except Stopped:
@@ -118,7 +118,7 @@ def _inside(folder: str, follow_links: bool = True) -> Iterator[str]:
         for path in (Path(parent, name) for name in files if not name.startswith(".")):
             if path.suffix.lower() == ".ipynb" or not os.path.exists(path):
                 yield str(path)
-        for link in filter(Path.is_symlink, (Path(parent, name) for name in folders)):
+        for link in filter(os.path.islink, (Path(parent, name) for name in folders)):
             may_follow = follow_links and not link.parent.resolve().is_relative_to(link.resolve())
             found = list(_inside(str(link), follow_links=False)) if may_follow else []
             yield from found or [str(link)]

@@ -9,7 +9,7 @@ import pytest
 
 from llamalab.exercises.checker.catalog import declared
 from tests.cli.test_grade import checked, main, notebook, rows, sandbox, solved  # noqa: F401
-from tests.exercises.test_homework import ENTROPY, WEEK2
+from tests.exercises.test_homework import ENTROPY, TOY, WEEK2
 from tests.support import ROOT, python, tiny_path
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("sandbox")]
@@ -180,6 +180,23 @@ def test_every_exercise_of_the_course_can_be_passed_and_failed(capsys):
     a, b = rows(capsys.readouterr().out)
     assert [name for name in names if (a[name], b[name]) != ("passed", "failed")] == []
     assert a["note"] == b["note"] == ""
+
+
+def test_a_teachers_classes_go_in_and_what_they_saw_of_the_solution_does_not(capsys):
+    noting = (
+        "def noting(function, *arguments):\n    SEEN.append(list(function(*arguments)))\n    return SEEN[-1]"
+    )
+    source = TOY.replace("observe=lambda function, *arguments: list(function(*arguments))", "observe=noting")
+    Path("hw.py").write_text(source.replace("WALK =", f"SEEN = []\n{noting}\nWALK ="))
+    walk = """
+import sys
+def walk(toy, change, x):
+    assert len(sys._getframe(1).f_globals["SEEN"]) < 2  # at most its own result on the first case
+    return [change(toy.next(x)), change(toy.next(toy.next(x)))]
+"""
+    notebook("a.ipynb", walk, checked("walk"))
+    assert main(["grade", "a.ipynb", "--exercises", "hw.py", "--csv"]) == 0
+    assert [(row["walk"], row["note"]) for row in rows(capsys.readouterr().out)] == [("passed", "")]
 
 
 def test_a_notebook_does_not_compile_the_kernels_that_the_teacher_has(home, capsys):

@@ -2,6 +2,8 @@
 
 import base64
 import json
+import operator
+import pickle
 import re
 import shutil
 from pathlib import Path
@@ -157,6 +159,17 @@ def test_an_answer_cannot_spoil_the_cases_for_the_next():
         exercises.load(file)
         assert "changed its argument" in exercises.check("double", lambda x: np.add(x, x, out=x)).message
         assert exercises.check("double", lambda x: x + x)
+
+
+@pytest.mark.parametrize(("changed", "status"), [(True, "passed"), (False, "failed")])
+def test_format_1_says_only_whether_some_list_or_array_changed(changed, status):
+    recording = pickle.dumps((operator.call, [([1], {"a": 1})], [(1, None, changed)], []))
+    entry = dict(name="old", starter="", hints=[], observed="gave", rtol=0, atol=0)
+    entry["recording"] = base64.b64encode(recording).decode()
+    Path("hw.checks").write_text(json.dumps({"format": 1, "helpers": "", "exercises": [entry]}))
+    exercises.load("hw.checks")
+    assert exercises.check("old", lambda numbers, table: numbers.pop()).status == status
+    assert bool(exercises.check("old", lambda numbers, table: table.pop("a"))) is not changed
 
 
 def test_a_teachers_exercise_comes_before_the_courses_of_that_name():

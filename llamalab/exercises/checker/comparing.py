@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 NUMERIC_KINDS = "biufc"  # of a dtype: booleans, integers, floats and complex numbers
-NUMBERS = (int, Fraction, float, complex)
+NUMBERS: tuple[Any, ...] = (int, Fraction, float, complex)
 CONTAINERS = (np.ndarray, np.generic, list, tuple, dict, set, frozenset)
 
 

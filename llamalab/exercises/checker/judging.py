@@ -98,13 +98,14 @@ def alike(exercise: Exercise, one: Outcome, other: Outcome) -> bool:
     """Whether `one` will do in place of `other`."""
     if one.error is not None or other.error is not None:
         return type(one.error) is type(other.error)
-    if one.changed - other.changed or (_works_in_place(other) and not one.changed):
+    if one.changed - other.changed or (_works_in_place(other) and not _works_in_place(one)):
         return False
     return same(one.value, other.value, exercise.rtol, exercise.atol)
 
 
 def _works_in_place(outcome: Outcome) -> bool:
-    return any(isinstance(outcome.arguments[i], np.ndarray | list) for i in outcome.changed)
+    changed = [argument for i, argument in enumerate(outcome.arguments) if i in outcome.changed]
+    return any(isinstance(argument, np.ndarray | list) for argument in changed)
 
 
 def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome) -> str:
@@ -113,7 +114,7 @@ def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome) -> str:
         return f"{given} raised `{type(theirs.error).__name__}: {theirs.error}`."
     if theirs.changed - right.changed:
         return f"{given} changed its argument, which the caller still needs. Work on a copy."
-    if _works_in_place(right) and not theirs.changed:
+    if _works_in_place(right) and not _works_in_place(theirs):
         return f"{given} left its arguments as they were, and it should work in place."
     if theirs.value is None:
         return f"{given} returned nothing. Is a `return` missing?"

@@ -22,7 +22,7 @@ class Mark(NamedTuple):
     remark: str = ""
 
 
-class Paper:
+class AnswerKey:
     """One set of an exercise's cases: the trial that goes into the sandbox, and the results that stay out."""
 
     def __init__(self, exercise: Exercise, homework: Homework | None = None) -> None:
@@ -36,30 +36,33 @@ class Paper:
         if not isinstance(report, tuple):
             return "unsolved" if isinstance(report, str) and report == "unsolved" else "failed"
         try:
-            theirs = [Outcome((), value, changed=frozenset(changed)) for value, changed in report]
-            return status_of(self.exercise, theirs, self.right)
+            theirs = [
+                Outcome(right.arguments, value, changed=frozenset(changed))
+                for right, (value, changed) in zip(self.right, report, strict=True)
+            ]
         except (TypeError, ValueError):
             raise Unreadable from None
+        return status_of(self.exercise, theirs, self.right)
 
 
-class Papers:
+class AnswerKeys:
     """The course's exercises and a teacher's own. Each solution is run once for the whole class."""
 
     def __init__(self, homework: Homework | None = None) -> None:
         self.homework = homework
         self._course = {exercise.name: exercise for _, exercise in declared()}
-        self._visible: dict[str, Paper] = {}
-        self.hidden: dict[str, Paper] = {}
+        self._visible: dict[str, AnswerKey] = {}
+        self.hidden: dict[str, AnswerKey] = {}
         if homework:
             handout.record(homework)  # these refuse checks that would carry a solution into the sandbox
             handout.record(homework, hidden=True)
             with teachers_code(homework.path):
-                self._visible = {each.name: Paper(each, homework) for each in homework.own}
-                self.hidden = {each.name: Paper(each.hidden(), homework) for each in homework.own}
+                self._visible = {each.name: AnswerKey(each, homework) for each in homework.own}
+                self.hidden = {each.name: AnswerKey(each.hidden(), homework) for each in homework.own}
 
-    def visible(self, name: str) -> Paper | None:
+    def visible(self, name: str) -> AnswerKey | None:
         if name not in self._visible and name in self._course:
-            self._visible[name] = Paper(self._course[name])
+            self._visible[name] = AnswerKey(self._course[name])
         return self._visible.get(name)
 
 
@@ -67,7 +70,7 @@ class Papers:
 class Examiner:
     """Takes one notebook through its cells, and marks each answer that it checks."""
 
-    papers: Papers
+    keys: AnswerKeys
     process: NotebookProcess
     settled: dict[str, Mark] = field(default_factory=dict)  # by an earlier run, and not tried again
     marks: dict[str, Mark] = field(default_factory=dict)
@@ -109,17 +112,17 @@ class Examiner:
         """Mark an answer. The notebook hears only how it did on the visible cases."""
         if name in self.settled:
             return "passed" if self.settled[name].status == "passed" else "failed"
-        if not (paper := self.papers.visible(name)):
+        if not (key := self.keys.visible(name)):
             return None
         patience = max(self.process.limits.seconds / 10, LEAST_SECONDS)
-        status, mishap = self._try(paper, patience if is_last_look else None)
+        status, mishap = self._try(key, patience if is_last_look else None)
         mark = Mark(status)
-        if (error := first_error(paper.right)) is not None:
+        if (error := first_error(key.right)) is not None:
             mark = Mark(status, f"{name} cannot be checked here, since the solution itself fails: {error}")
         elif mishap == "not lent":
             mark = Mark(status, f"{name} calls a solution of the course, and none is lent in grading.")
-        elif status == "passed" and name in self.papers.hidden:
-            hidden_status, mishap = self._try(self.papers.hidden[name], patience)
+        elif status == "passed" and name in self.keys.hidden:
+            hidden_status, mishap = self._try(self.keys.hidden[name], patience)
             if hidden_status != "passed":
                 verb = "runs out of time" if mishap == "too slow" else "fails"
                 mark = Mark("failed", f"{name} {verb} on a hidden case.")
@@ -130,11 +133,11 @@ class Examiner:
             self.marks[name] = mark
         return status
 
-    def _try(self, paper: Paper, seconds: float | None) -> tuple[Status, str]:
+    def _try(self, key: AnswerKey, seconds: float | None) -> tuple[Status, str]:
         """The status, and the notebook's word for what went wrong, if it gave one in place of results."""
-        self.lent |= paper.trial.lends
-        report = self._command("try", (paper.trial, seconds, paper.most_bytes), paper.most_bytes)
-        return paper.judge(report), report if isinstance(report, str) else ""
+        self.lent |= key.trial.lends
+        report = self._command("try", (key.trial, seconds, key.most_bytes), key.most_bytes)
+        return key.judge(report), report if isinstance(report, str) else ""
 
     def _has_passed(self, name: str) -> bool:
         return name in self.marks and self.marks[name].status == "passed"

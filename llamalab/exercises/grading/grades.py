@@ -12,7 +12,7 @@ from llamalab._display import size_text
 from llamalab._errors import LlamalabError
 from llamalab.course.syllabus import LESSONS
 from llamalab.exercises.checker.catalog import declared
-from llamalab.exercises.grading.examiner import Examiner, Mark, Papers
+from llamalab.exercises.grading.examiner import AnswerKeys, Examiner, Mark
 from llamalab.exercises.grading.unattended import Limits, NotebookProcess, Stop
 
 UNCHECKED = Mark("unchecked")
@@ -36,30 +36,31 @@ def lessons() -> dict[str, str]:
     return {exercise.name: lesson for lesson, exercise in declared()}
 
 
-def grade(path: str, papers: Papers, limits: Limits, stop: Stop) -> Grade:
+def grade(path: str, keys: AnswerKeys, limits: Limits, stop: Stop) -> Grade:
     """Only the code counts: saved outputs and metadata are never read. Raises if it cannot be run at all."""
     code, prose = read(path)
     titles, mentions = TITLE.findall("\n".join(prose)), MENTION.findall("\n".join(code))
-    homework = papers.homework
+    homework = keys.homework
     if not homework and re.search(r"^\s*exercises\.load\(", "\n".join(code), re.MULTILINE):
         raise LlamalabError("It loads a teacher's exercises. Give their .py file, with --exercises.")
     names = homework.names if homework else owed(titles, mentions)
     for name in names:
-        papers.visible(name)  # run the solution now, and not in the notebook's time
+        keys.visible(name)  # run the solution now, and not in the notebook's time
+    teachers_own = [exercise.name for exercise in homework.own] if homework else []
 
     def examine(settled: dict[str, Mark]) -> Examiner:
-        with NotebookProcess(
-            [each.name for each in homework.own] if homework else [], limits, stop
-        ) as process:
-            examiner = Examiner(papers, process, settled)
+        with NotebookProcess(teachers_own, limits, stop) as process:
+            examiner = Examiner(keys, process, settled)
             examiner.examine(code, names)
         return examiner
 
     run = examine({})
     verdicts = run.marks
-    for name in run.doubtful:  # it may be the lent solution, so run again with no other exercise's trial
-        others = {other: verdicts.get(other, UNCHECKED) for other in [*lessons(), *names] if other != name}
-        verdicts[name] = examine(others).marks.get(name, UNCHECKED)
+    # An answer that passed only after another exercise's trial had brought its solution in may be that very
+    # solution. It is judged again, in a run that tries no other exercise.
+    for name in run.doubtful:
+        settled = {other: verdicts.get(other, UNCHECKED) for other in [*lessons(), *names] if other != name}
+        verdicts[name] = examine(settled).marks.get(name, UNCHECKED)
     counted = homework.names if homework else owed(titles, [*mentions, *verdicts])
     marks = {name: verdicts.get(name, UNCHECKED) for name in counted}
     notes = [mark.remark for mark in marks.values() if mark.remark]
@@ -99,9 +100,7 @@ def read(path: str) -> tuple[list[str], list[str]]:
     prose: list[str] = []
     try:
         for cell in notebook["cells"]:
-            text = (
-                "".join(cell["source"]).encode(errors="replace").decode()
-            )  # half a surrogate cannot be sent
+            text = "".join(cell["source"]).encode(errors="replace").decode()  # without lone surrogates
             (code if cell["cell_type"] == "code" else prose).append(text)
     except (KeyError, TypeError):
         raise LlamalabError(

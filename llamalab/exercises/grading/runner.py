@@ -46,11 +46,14 @@ class Runner:
         self.went_without = False  # whether `working` has had no solution to lend
 
     def serve(self) -> NoReturn:
-        reply = None
+        error = None
         while True:
             with self.talking:
-                command, argument = self.exchange(messages.encode(("done", reply)))
-            reply = self.run_cell(argument) if command == "run" else self.look_again(argument)
+                command, argument = self.exchange(messages.encode(("done", error)))
+            if command == "run":
+                error = self.run_cell(argument)
+            else:
+                self.look_again(argument)
 
     def exchange(self, message: bytes) -> tuple[str, Any]:
         self.replies.write(message)

@@ -72,10 +72,9 @@ def _problem() -> str | None:
 
 
 def environment() -> dict[str, str]:
-    user_packages = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     return {name: os.environ[name] for name in PASSED_ON if name in os.environ} | {
         "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
-        "PYTHONPATH": ":".join([str(PACKAGE_INSIDE.parent), *user_packages]),
+        "PYTHONPATH": ":".join([str(PACKAGE_INSIDE.parent), *_other_site_packages()]),
         "HOME": str(SCRATCH / "home"),
         "USER": "learner",
         "LANG": "C.UTF-8",
@@ -121,14 +120,18 @@ def _software() -> Iterator[tuple[str | Path, ...]]:
 def _software_paths() -> list[Path]:
     prefixes = ("/", "/usr", "/usr/local", sys.prefix, sys.base_prefix)
     paths = [Path(prefix, part) for prefix in prefixes for part in PARTS_OF_A_PREFIX]
-    paths += map(Path, SYSTEM_FILES)
-    if site.ENABLE_USER_SITE:
-        paths.append(Path(site.getusersitepackages()))
+    paths += map(Path, [*SYSTEM_FILES, *_other_site_packages()])
     paths.append(python := Path(sys.executable))
     while python.is_symlink():
         python = Path(os.path.normpath(python.parent.resolve() / python.readlink()))
         paths.append(python)
     return sorted({path for path in paths if os.path.exists(path)})
+
+
+def _other_site_packages() -> list[str]:
+    """Those beside this Python's own, such as the user's. Other folders on the path may hold anything."""
+    folders = [Path(entry).absolute() for entry in sys.path if entry not in site.getsitepackages()]
+    return [str(folder) for folder in folders if folder.name == "site-packages"]
 
 
 def _readable() -> list[Path]:

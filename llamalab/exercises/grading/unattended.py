@@ -30,7 +30,7 @@ RUNNER = "from llamalab.exercises.grading.runner import main; main()"
 @dataclass(frozen=True)
 class Limits:
     seconds: float
-    memory: int  # bytes, for all of a notebook's processes. Its files may take half as much again
+    memory: int  # bytes, for all of a notebook's processes. Its files may take half as much, on top
     sandboxed: bool = True
 
 
@@ -173,7 +173,8 @@ class NotebookProcess:
         return family
 
     def _kill(self) -> None:
-        family = self._look_for_family()
+        # A sandbox takes all its processes with it, however fast they multiply, so there is no need to look.
+        family = self._family if self.limits.sandboxed else self._look_for_family()
         if sys.platform != "win32":
             with suppress(OSError):  # its group has the children that we never saw
                 os.killpg(self._process.pid, signal.SIGKILL)
