@@ -31,6 +31,8 @@ def is_part_of_text_model(key: str, hf: HFConfig) -> bool:
 def gguf_tensors(stored: Tensors, hf: HFConfig, config: Config, folder: Path) -> Tensors:
     """They are checked against the family's own list, so that whatever converts also loads."""
     tensors = _renamed(stored, hf.model_type.naming, folder)
+    if hf.tied and "token_embd.weight" not in tensors and "output.weight" in tensors:
+        tensors["token_embd.weight"] = tensors.pop("output.weight")  # safetensors keeps either of a tied pair
     wanted = file_shapes(config, tied=hf.may_lack_output and "output.weight" not in tensors)
     tensors = _with_gate_and_up_apart(tensors, wanted, folder)
     for name, tensor in tensors.items():

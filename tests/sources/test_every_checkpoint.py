@@ -106,6 +106,12 @@ def test_a_vision_model_that_ties_its_output_by_default(tmp_path):
     assert case.error(case.converted()) < 1e-4
 
 
+def test_a_tied_table_that_was_saved_under_the_outputs_name(tmp_path):
+    case = Case("granitemoe", tmp_path)
+    case.tensors["lm_head.weight"] = case.tensors.pop("model.embed_tokens.weight")
+    assert case.error(case.converted()) < 1e-4
+
+
 def test_gemma3_as_transformers_4_described_it(tmp_path):
     case = Case("gemma3-pattern", tmp_path)
     for key in "layer_types", "rope_parameters", "_sliding_window_pattern", "tie_word_embeddings":
