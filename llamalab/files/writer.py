@@ -141,11 +141,14 @@ def _pieces(name: str, tensor: Pending, kind: str) -> Iterator[np.ndarray]:
     else:
         assert tensor.rows
         for start, stop in row_ranges(tensor.shape):
-            values = tensor.rows(start, stop)
-            if values.ndim > 2:  # one expert can be large, so it is encoded in pieces too
-                values = values.reshape(-1, values.shape[-1])
-            for first, last in row_ranges(values.shape):
-                yield encode(name, values[first:last], kind)
+            yield from _encoded(name, tensor.rows(start, stop), kind)
+
+
+def _encoded(name: str, values: Array, kind: str) -> Iterator[np.ndarray]:
+    if values.ndim > 2:  # one expert can be large, so it is encoded in pieces too
+        values = values.reshape(-1, values.shape[-1])
+    for start, stop in row_ranges(values.shape):
+        yield encode(name, values[start:stop], kind)
 
 
 class _Streamed(NamedTuple):

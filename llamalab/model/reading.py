@@ -18,7 +18,7 @@ from llamalab.files.reader import GGUFFile
 from llamalab.files.tensor import Tensor, expanded, from_array, slice_rows
 from llamalab.model.config import Config
 from llamalab.model.families import tensor_shapes
-from llamalab.model.weights import STACKS, Shapes, is_linear, is_matrix
+from llamalab.model.weights import STACKS, Shapes, is_matrix, with_biases
 from llamalab.rope.from_gguf import FACTOR_TENSORS
 
 BUNDLED = {"vision": ("v.", "mm."), "draft": ("mtp.",)}  # other models that come in the same file
@@ -48,7 +48,7 @@ def read_weights(file: GGUFFile, config: Config) -> dict[str, Value]:
 
 def find_weights(stored: Shapes, metadata: Metadata, config: Config) -> dict[str, WeightLocation]:
     """Each weight's place in a file. Refuses a file with tensors missing, left over or of the wrong shape."""
-    file, allowed = metadata.file, _with_biases(tensor_shapes(config, tied=False))
+    file, allowed = metadata.file, with_biases(tensor_shapes(config, tied=False))
     skipped = set(FACTOR_TENSORS).union(*_bundled(stored, metadata.values, config).values())
     with about(file):
         places = _places({name: shape for name, shape in stored.items() if name not in skipped}, allowed)
@@ -70,7 +70,7 @@ def read_arrays(arrays: Any, config: Config, weights: Mapping[str, Value]) -> di
     if not isinstance(arrays, Mapping):
         example = '{"blk.3.ffn_down.weight": array}'
         raise LlamalabError(f"with_weights takes a dict, like {example}, not {brief(arrays)}.")
-    allowed = _with_biases(tensor_shapes(config, tied=False))
+    allowed = with_biases(tensor_shapes(config, tied=False))
     tensors = {str(name): _as_tensor(name, array) for name, array in arrays.items()}
     places = _unstacked(
         {name: WeightLocation(name, tensor.shape) for name, tensor in tensors.items()}, allowed
@@ -91,15 +91,6 @@ def _as_tensor(name: str, array: Any) -> Tensor:
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub":
         raise LlamalabError(f"{brief(name)} must be a NumPy array of real numbers, not {brief(array)}.")
     return from_array(name, np.array(array, np.float32, order="C"))
-
-
-def _with_biases(shapes: Shapes) -> Shapes:
-    allowed = {}
-    for name, shape in shapes.items():
-        allowed[name] = shape
-        if is_linear(name, shape):
-            allowed[name.removesuffix("weight") + "bias"] = shape[:1]
-    return allowed
 
 
 def _checked(places: dict[str, WeightLocation], allowed: Shapes) -> dict[str, WeightLocation]:

@@ -39,6 +39,16 @@ def is_linear(name: str, shape: tuple[int, ...]) -> bool:
     return is_matrix(name, shape) and len(shape) == 2 and "_embd." not in name
 
 
+def with_biases(shapes: Shapes) -> Shapes:
+    """The same tensors, and after each matrix the bias that it may have."""
+    allowed = {}
+    for name, shape in shapes.items():
+        allowed[name] = shape
+        if is_linear(name, shape):
+            allowed[name.removesuffix("weight") + "bias"] = shape[:1]
+    return allowed
+
+
 class _Group:
     """Weights as attributes: "attn_norm.weight" is `attn_norm`, and "attn_norm.bias" is `attn_norm_bias`."""
 

@@ -90,7 +90,8 @@ class HFConfig:
                     method = stated.get("quant_method", key) if isinstance(stated, dict) else key
                     raise LlamalabError(
                         f"{config.file} describes weights that are already quantised ({brief(method)}), "
-                        "and only BF16, F16 and F32 checkpoints convert. The model may have a BF16 repository too. "
+                        "and only BF16, F16 and F32 checkpoints convert. "
+                        "The model may have a BF16 repository too. "
                         + gguf_advice(self.settings.text("model_type"))
                     )
 

@@ -9,7 +9,7 @@ from llamalab.model.config import Config
 from llamalab.model.families import file_shapes
 from llamalab.model.families.family import Naming
 from llamalab.model.families.lazy import LazyTensor, stacked
-from llamalab.model.weights import Shapes, gguf_name, is_linear
+from llamalab.model.weights import Shapes, gguf_name, with_biases
 from llamalab.sources.hf_config import HFConfig
 
 Tensors = dict[str, LazyTensor]
@@ -109,10 +109,7 @@ def _check_shapes(tensors: Tensors, wanted: Shapes, folder: Path) -> None:
             f"{folder} lacks the tensor for {missing[0]}. "
             "Is a shard missing, or is config.json another model's?"
         )
-    allowed = dict(wanted)
-    for name, shape in wanted.items():
-        if is_linear(name, shape):
-            allowed[name.removesuffix("weight") + "bias"] = shape[:1]
+    allowed = with_biases(wanted)
     for name, tensor in tensors.items():
         if tensor.shape != allowed.get(name):
             implied = allowed.get(name, "no such tensor")

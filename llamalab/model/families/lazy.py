@@ -61,6 +61,7 @@ def stacked(experts: Sequence[LazyTensor]) -> LazyTensor:
     shape = experts[0].shape
 
     def rows(start: int, stop: int) -> Array:
-        return np.stack([expert.rows(0, shape[0]) for expert in experts[start:stop]])
+        values = [expert.rows(0, shape[0]) for expert in experts[start:stop]]
+        return np.stack(values) if len(values) > 1 else values[0][np.newaxis]  # a large one is not copied
 
     return LazyTensor((len(experts), *shape), rows)
