@@ -98,7 +98,7 @@ def test_the_book_on_a_phone_and_its_search(site, chromium):
 def test_the_books_snapshots_name_no_menu_of_jupyterlab(site, chromium):
     page = chromium.new_page()
     page.goto((site / "notebooks/01-first-words.html").as_uri())
-    expect(page.locator(".llamalab-snapshot").first).to_contain_text("llamalab lab", timeout=5000)
+    expect(page.locator(".llamalab-snapshot").first).to_contain_text("llamalab lab")
     page.context.close()
     for lesson in LESSONS:
         text = (site / f"{name(lesson)}.html").read_text(encoding="utf-8")
