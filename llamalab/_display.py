@@ -83,7 +83,8 @@ def notebook_bar(*, name: str | None = None, **options: Any) -> "tqdm":
     """
     from tqdm import tqdm
 
-    return tqdm(**options | {"file": _NotebookLine(), "ncols": 90, "position": 0, "disable": False})
+    options.update(file=_NotebookLine(), ncols=90, position=0, disable=False)
+    return tqdm(**options)
 
 
 class _NotebookLine(io.TextIOBase):

@@ -48,7 +48,7 @@ class TokenMask(PromptedFigure):
 
         # The penalty runs as a processor here, so that it comes after the look at the model's own logits.
         processors = [watch, penalise, self._processor, watch]
-        settings = self._settings | {"logits_processor": processors, "repetition_penalty": 1}
+        settings: dict[str, Any] = {**self._settings, "logits_processor": processors, "repetition_penalty": 1}
         ids = [token.id for token in every_choice(self._model.stream(self._prompt(), **settings))]
         if not ids:
             raise LlamalabError(
