@@ -13,7 +13,7 @@ LAYERS = [
     ["sizing"],
     ["sources"],
     ["model"],
-    ["generation"],
+    ["generation", "quantisation"],
     ["backends", "text", "rope"],
     ["files"],
 ]

@@ -8,8 +8,8 @@ from llamalab.backends import NAMES
 from llamalab.cli.options import add_model, add_settings
 from llamalab.measure.benchmark import benchmark, benchmark_features
 from llamalab.measure.engines import LLAMA_CPP
+from llamalab.quantisation.recipes import FORMATS
 from llamalab.sizing.presets import SHAPES
-from llamalab.sizing.recipes import FORMATS
 
 SETTINGS = {
     "prefill": (int, "prompt tokens to time; 0 skips it"),

@@ -7,8 +7,9 @@ from llamalab._display import printable, size_text
 from llamalab._errors import LlamalabError, as_path, brief
 from llamalab.files.disk import real_path
 from llamalab.files.keys import Spelt
-from llamalab.files.writer import FILE_TYPES
+from llamalab.quantisation.recipes import FORMATS
 from llamalab.sources.conversion import USUAL_DTYPE, convert
+from llamalab.sources.hf_json import read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         type=str.lower,
-        choices=FILE_TYPES,
+        choices=FORMATS,
         help="default: f16; but with --set or --unset, a GGUF file's tensors are copied as they are",
+    )
+    parser.add_argument(
+        "--calibration",
+        metavar="FILE",
+        help="a text to quantise against, like those the model will see",
     )
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change or add a key; may be repeated"
@@ -33,11 +39,12 @@ def execute(arguments: argparse.Namespace) -> None:
     if os.path.isfile(real_path(as_path(arguments.target))) and not arguments.force:
         raise LlamalabError(f"{arguments.target} exists. Choose another name, or replace it with --force.")
     metadata: dict[str, Spelt | None] = dict.fromkeys(arguments.unset)
-    for text in arguments.set:
-        key, equals, value = text.partition("=")
+    for setting in arguments.set:
+        key, equals, value = setting.partition("=")
         if not equals or not key.strip():
-            raise LlamalabError(f"--set takes KEY=VALUE, such as general.name=Mine, not {brief(text)}.")
+            raise LlamalabError(f"--set takes KEY=VALUE, such as general.name=Mine, not {brief(setting)}.")
         metadata[key.strip()] = Spelt(value)
     dtype = arguments.dtype or USUAL_DTYPE
-    target = convert(arguments.source, arguments.target, dtype, metadata=metadata or None)
+    text = None if arguments.calibration is None else read_text(as_path(arguments.calibration))
+    target = convert(arguments.source, arguments.target, dtype, metadata=metadata or None, calibration=text)
     print(printable(f"Wrote {target}: {size_text(target.stat().st_size)}."))

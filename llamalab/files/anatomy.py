@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 
 from llamalab._errors import LlamalabError
+from llamalab.files import packing
 from llamalab.files.blocks import DECODERS, Array, Bytes
 
 GROUP = 32  # the weights that share one set of levels
@@ -53,14 +54,9 @@ def _pack_q4_k(weights: Array) -> Bytes:
     scale, minimum = halves.astype(np.float32)
     scales, minimums = _steps(steps, scale, 63), _steps(depths, minimum, 63)
     codes = _steps(groups + minimum * minimums[:, None], scale * scales[:, None], 15)
-    parts = [
-        halves.view(np.uint8),
-        scales[:4] | scales[4:] >> 4 << 6,
-        minimums[:4] | minimums[4:] >> 4 << 6,
-        scales[4:] & 15 | minimums[4:] << 4,
-        codes[0::2] | codes[1::2] << 4,
-    ]
-    return np.concatenate(parts, axis=None)
+    six_bits = packing.eight_scales_and_minimums(scales[None], minimums[None])
+    stored = np.hstack([halves.view(np.uint8)[None], six_bits])
+    return packing.q4_k(stored, codes.reshape(1, -1))[0]
 
 
 def dissect(block: Bytes, kind: str, index: int) -> Weight:

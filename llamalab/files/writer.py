@@ -1,6 +1,7 @@
 """Write a GGUF file one tensor at a time, in a chosen type."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -12,10 +13,10 @@ import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
 from llamalab._display import progress
-from llamalab._errors import LlamalabError, brief, one_of
-from llamalab.files.blocks import Array
+from llamalab._errors import LlamalabError, brief
+from llamalab.files import encoding
+from llamalab.files.blocks import Array, Bytes
 from llamalab.files.disk import atomic, require_disk
-from llamalab.files.encoding import encode
 from llamalab.files.keys import with_changes
 from llamalab.files.mapping import unchanged
 from llamalab.files.tensor import BLOCKS, Tensor, mapped_files, row_ranges, stored_bytes
@@ -25,7 +26,6 @@ FILE_TYPES = {
     "f16": gguf.LlamaFileType.MOSTLY_F16,
     "bf16": gguf.LlamaFileType.MOSTLY_BF16,
     "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
-    "q4_0": gguf.LlamaFileType.MOSTLY_Q4_0,
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
 ALWAYS_F32 = (
@@ -35,6 +35,8 @@ ALWAYS_F32 = (
     "ffn_gate_inp_shexp.weight",
     "ssm_conv1d.weight",
 )
+Encoder = Callable[[str, Array, str], Bytes]  # from a tensor's name, some of its rows and a type
+Put = Callable[[str, int, np.ndarray], None]  # writes bytes into the named tensor, at an offset within it
 
 
 class Pending(NamedTuple):
@@ -67,16 +69,19 @@ def type_for(name: str, shape: tuple[int, ...], dtype: str) -> str:
     return "F16" if shape[-1] % BLOCKS[dtype.upper()][0] else dtype.upper()
 
 
-def checked_dtype(dtype: Any) -> str | None:
-    if dtype is None:
-        return None
-    return one_of("dtype", dtype.lower() if isinstance(dtype, str) else dtype, tuple(FILE_TYPES))
-
-
 def write(
-    contents: Contents, target: Path, dtype: str | None, changes: Mapping[str, Any] | None = None
+    contents: Contents,
+    target: Path,
+    dtype: str | None,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    encode: Encoder = encoding.encode,
+    first: Callable[[Put], None] | None = None,
 ) -> Path:
-    """With a `dtype` outside FILE_TYPES, each tensor gets its own `type`. `changes` are to the metadata."""
+    """With a `dtype` outside FILE_TYPES, each tensor gets its own `type`. `changes` are to the metadata.
+
+    `first` may write some tensors itself, in any order. The others are then encoded and written.
+    """
     types, metadata = {name: str(t.type) for name, t in contents.tensors.items()}, dict(contents.metadata)
     if dtype in FILE_TYPES:
         types = {name: type_for(name, tensor.shape, dtype) for name, tensor in contents.tensors.items()}
@@ -94,22 +99,53 @@ def write(
         _check_storable(key, value)
     total = sum(sizes.values())
     sources = mapped_files(tensor.original for tensor in contents.tensors.values())
-    with atomic(target) as partial, unchanged(sources), closing(gguf.GGUFWriter(partial, "")) as writer:
+    with atomic(target) as partial, unchanged(sources):
         require_disk(partial.parent, total)
-        writer.kv_data = [metadata]
-        for name, tensor in contents.tensors.items():
-            kind = gguf.GGMLQuantizationType[types[name]]
-            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), sizes[name], raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        delay = 0 if total > 2e7 else 5
-        with progress(desc=f"Writing {dtype or target.name}", total=total, unit="B", delay=delay) as bar:
+        with closing(gguf.GGUFWriter(partial, "")) as writer:
+            writer.kv_data = [metadata]
             for name, tensor in contents.tensors.items():
-                streamed: Any = _Streamed(sizes[name], _pieces(name, tensor, types[name]))
-                writer.write_tensor_data(streamed)
-                bar.update(sizes[name])
+                kind = gguf.GGMLQuantizationType[types[name]]
+                writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), sizes[name], raw_dtype=kind)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        with partial.open("rb+") as stream:
+            section = _DataSection(stream, sizes)
+            if first:
+                first(section.put)
+            left = {name: tensor for name, tensor in contents.tensors.items() if name not in section.begun}
+            total = sum(sizes[name] for name in left)
+            delay = 0 if total > 2e7 else 5
+            with progress(desc=f"Writing {dtype or target.name}", total=total, unit="B", delay=delay) as bar:
+                for name, tensor in left.items():
+                    offset = 0
+                    for piece in _pieces(name, tensor, types[name], encode):
+                        section.put(name, offset, piece)
+                        offset += piece.nbytes
+                        bar.update(piece.nbytes)
     return target
+
+
+class _DataSection:
+    """The part of a file after its header, in which each tensor has its place before any is written."""
+
+    def __init__(self, stream: BinaryIO, sizes: Mapping[str, int]) -> None:
+        def aligned(offset: int) -> int:
+            return gguf.GGUFWriter.ggml_pad(offset, gguf.GGUF_DEFAULT_ALIGNMENT)
+
+        self.stream = stream
+        self.starts: dict[str, int] = {}
+        self.begun: set[str] = set()
+        end = stream.seek(0, os.SEEK_END)
+        for name, size in sizes.items():
+            self.starts[name] = aligned(end)
+            end = aligned(self.starts[name] + size)
+        stream.truncate(end)
+
+    def put(self, name: str, offset: int, data: np.ndarray) -> None:
+        self.begun.add(name)
+        self.stream.seek(self.starts[name] + offset)
+        data.tofile(self.stream)
 
 
 def _check_storable(key: str, typed: GGUFValue) -> None:
@@ -129,10 +165,11 @@ def _check_storable(key: str, typed: GGUFValue) -> None:
 
 def stored_as(name: str, tensor: Pending, kind: str) -> np.ndarray:
     """All of a small tensor's bytes, in the type `kind`."""
-    return np.concatenate([piece.reshape(-1).view(np.uint8) for piece in _pieces(name, tensor, kind)])
+    pieces = _pieces(name, tensor, kind, encoding.encode)
+    return np.concatenate([piece.reshape(-1).view(np.uint8) for piece in pieces])
 
 
-def _pieces(name: str, tensor: Pending, kind: str) -> Iterator[np.ndarray]:
+def _pieces(name: str, tensor: Pending, kind: str, encode: Encoder) -> Iterator[np.ndarray]:
     """A tensor's bytes in the type `kind`, a few rows at a time."""
     if (original := tensor.original) and original.type == kind and not original._big_endian:
         yield original.data
@@ -141,22 +178,11 @@ def _pieces(name: str, tensor: Pending, kind: str) -> Iterator[np.ndarray]:
     else:
         assert tensor.rows
         for start, stop in row_ranges(tensor.shape):
-            yield from _encoded(name, tensor.rows(start, stop), kind)
+            yield from _encoded(name, tensor.rows(start, stop), kind, encode)
 
 
-def _encoded(name: str, values: Array, kind: str) -> Iterator[np.ndarray]:
+def _encoded(name: str, values: Array, kind: str, encode: Encoder) -> Iterator[np.ndarray]:
     if values.ndim > 2:  # one expert can be large, so it is encoded in pieces too
         values = values.reshape(-1, values.shape[-1])
     for start, stop in row_ranges(values.shape):
         yield encode(name, values[start:stop], kind)
-
-
-class _Streamed(NamedTuple):
-    """As much of an array as GGUFWriter uses, so that a whole tensor is never in memory."""
-
-    nbytes: int
-    pieces: Iterator[np.ndarray]
-
-    def tofile(self, stream: BinaryIO) -> None:
-        for piece in self.pieces:
-            piece.tofile(stream)

@@ -2,8 +2,6 @@
 
 import importlib.util
 import os
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,8 +22,8 @@ from llamalab.measure.machine import processor_name
 from llamalab.measure.random_models import random_model
 from llamalab.measure.report import Report, Row, Speed
 from llamalab.model.config import CACHE_TYPES
+from llamalab.quantisation.recipes import FORMATS
 from llamalab.sizing.presets import SHAPES
-from llamalab.sizing.recipes import FORMATS, RECIPES
 from llamalab.sources.conversion import convert
 from llamalab.sources.loading import load
 from llamalab.sources.locating import gguf_path
@@ -101,11 +99,6 @@ def benchmark_features(
 def _formats(formats: Iterable[str] | None, is_shape: bool) -> list[str]:
     """An empty name stands for the file as it is."""
     kinds = [one_of("A format", str(kind).lower(), tuple(FORMATS)) for kind in _listed(formats or ())]
-    if set(kinds) & set(RECIPES) and not is_shape and not shutil.which("llama-quantize"):
-        raise LlamalabError(
-            f"{', '.join(RECIPES)} are made by llama.cpp's llama-quantize, which is not on PATH. "
-            "Without it, name a shape, such as llama-3.2-1b, to time random weights in those formats."
-        )
     return kinds or ["f16" if is_shape else ""]
 
 
@@ -127,15 +120,8 @@ def _model_file(source: Any, kind: str, is_shape: bool) -> Iterator[Path]:
         yield gguf_path(source)
         return
     with tempfile.TemporaryDirectory(prefix="llamalab-") as folder:
-        make, needs_quantiser = (random_model, False) if is_shape else (convert, kind in RECIPES)
-        path = make(source, Path(folder, "model.gguf"), "f16" if needs_quantiser else kind)
-        if needs_quantiser:
-            plain, path = path, path.with_stem(kind)
-            run = subprocess.run(["llama-quantize", plain, path, kind.upper()], capture_output=True)
-            if run.returncode:
-                raise LlamalabError(f"llama-quantize failed: {run.stderr.decode(errors='replace')[-200:]}")
-            plain.unlink()
-        yield path
+        make = random_model if is_shape else convert
+        yield make(source, Path(folder, "model.gguf"), kind)
 
 
 def _take_turns(path: Path, kind: str, engines: list[str], settings: dict[str, Any]) -> list[Row]:

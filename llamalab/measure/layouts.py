@@ -11,11 +11,11 @@ from llamalab._errors import LlamalabError, brief, one_of, whole_number
 from llamalab.backends import NAMES
 from llamalab.backends.threads import cpu_threads
 from llamalab.files.reader import commonest_type
-from llamalab.files.writer import FILE_TYPES
 from llamalab.measure import worker
 from llamalab.measure.machine import processor_name
 from llamalab.measure.random_models import random_model
 from llamalab.model.families import read_config
+from llamalab.quantisation.recipes import FORMATS
 from llamalab.sizing.shapes import Shape
 from llamalab.sources.opening import FileSource, as_file
 
@@ -88,7 +88,7 @@ def compare_layouts(
     dtype, threads = commonest_type(file.tensors.values()).lower(), cpu_threads()
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="llamalab-"))
-        tiny = random_model(REHEARSAL, Path(folder, "tiny.gguf"), dtype if dtype in FILE_TYPES else "f16")
+        tiny = random_model(REHEARSAL, Path(folder, "tiny.gguf"), dtype if dtype in FORMATS else "f16")
         processes = {weights: stack.enter_context(worker.start(threads)) for weights in ("native", "f32")}
         for weights, process in processes.items():
             process.call(worker.footprint, str(tiny), backend, weights, "ab" * 20, tokens)

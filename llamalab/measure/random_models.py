@@ -12,8 +12,9 @@ from llamalab._errors import as_path, one_of, whole_number
 from llamalab.files.blocks import DECODERS, Bytes
 from llamalab.files.tensor import BLOCKS, stored_bytes
 from llamalab.files.writer import Contents, Pending, typed, write
+from llamalab.model.families import recipe_traits
+from llamalab.quantisation.recipes import FORMATS, tensor_types
 from llamalab.sizing.presets import SHAPES
-from llamalab.sizing.recipes import FORMATS, tensor_types
 from llamalab.sizing.shapes import Shape, config_of, metadata_of
 from llamalab.text.bpe import LETTER_OF_BYTE
 
@@ -26,7 +27,7 @@ K_SCALES = {"Q4_K": (0, [1, 7.5]), "Q5_K": (0, [1, 15.5]), "Q6_K": (208, [1])}
 def random_model(shape: str | Shape, target: str | os.PathLike[str], dtype: str = "f16") -> Path:
     """Write a GGUF file of random weights that llamalab and llama.cpp can both run. It writes nonsense.
 
-    dtype: any that `convert` writes, or "q4_k_m", "q5_k_m" or "q6_k" for llama.cpp's mixtures of types.
+    dtype: any that `convert` writes.
     """
     if not isinstance(shape, Shape):
         shape = SHAPES[one_of("shape", shape, tuple(SHAPES))]
@@ -51,7 +52,7 @@ def random_model(shape: str | Shape, target: str | os.PathLike[str], dtype: str 
         return np.resize(blocks[np.arange(count) - random.integers(POOL_BLOCKS)], nbytes)
 
     shapes = shape.tensors()
-    types = tensor_types(shapes, dtype, config_of(shape))
+    types = tensor_types(shapes, dtype, recipe_traits(config_of(shape)))
     tensors = {
         name: Pending(size, encoded=functools.partial(encoded, name, size), type=types[name])
         for name, size in shapes.items()

@@ -32,15 +32,15 @@ def safe_changes(contents: Contents, changes: Mapping[str, Any], file: str) -> d
     if not changes:
         return {}
     changes = {key: _template(key, value) if _is_template(key) else value for key, value in changes.items()}
-    before = _as_metadata(contents.metadata, file)
-    after = _as_metadata(with_changes(contents.metadata, changes), file)
+    before = as_metadata(contents.metadata, file)
+    after = as_metadata(with_changes(contents.metadata, changes), file)
     for key, value in changes.items():
         if key not in before.values and not describes_layout(key):
             _check_new_key(key, value is None, before, str(after.get("general.architecture", "")))
 
-    tensors = _outlines(contents)
+    tensors = outlines(contents)
     changes = _moved_defaults(before, after, tensors) | changes
-    after = _as_metadata(with_changes(contents.metadata, changes), file)
+    after = as_metadata(with_changes(contents.metadata, changes), file)
     checks: list[Callable[[Metadata], object]] = [lambda metadata: _check_model(metadata, tensors)]
     if any(key.startswith("tokenizer.") for key in changes):
         checks.append(read_tokenizer)
@@ -52,7 +52,7 @@ def safe_changes(contents: Contents, changes: Mapping[str, Any], file: str) -> d
     return changes
 
 
-def _as_metadata(values: Mapping[str, GGUFValue], file: str) -> Metadata:
+def as_metadata(values: Mapping[str, GGUFValue], file: str) -> Metadata:
     def plain(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(plain, value))
@@ -134,7 +134,7 @@ def _check_token_ids(changes: Mapping[str, Any], after: Metadata) -> None:
 # The whole model
 
 
-def _outlines(contents: Contents) -> dict[str, Tensor]:
+def outlines(contents: Contents) -> dict[str, Tensor]:
     """What a config is read from: every tensor's shape, and the values of RoPE's factors."""
     tensors = {}
     for name, pending in contents.tensors.items():

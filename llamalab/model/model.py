@@ -170,11 +170,12 @@ class Model:
         *,
         dtype: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        calibration: str | Ids | None = None,
     ) -> Path:
         """Write these weights as a GGUF file. As in `convert`, `dtype=None` keeps each tensor's type."""
         if self._has_other_tokenizer:
             warn(f"The tokenizer of {self.file.path.name} is saved, not the one that you assigned.")
-        return saving.save(self.file, self._engine, by_name(self.weights), path, dtype, metadata)
+        return saving.save(self.file, self._engine, by_name(self.weights), path, dtype, metadata, calibration)
 
     def _twin(self, engine: Engine, weights: Weights | None = None) -> "Model":
         twin = Model(self.file, weights or self.weights, engine)

@@ -16,17 +16,19 @@ from llamalab.backends.operations import Value
 from llamalab.files.blocks import Array, Bytes
 from llamalab.files.copying import contents_of, copy_of, rows_of
 from llamalab.files.disk import checked_target, protect
-from llamalab.files.encoding import ENCODABLE, encode
+from llamalab.files.encoding import ENCODABLE
 from llamalab.files.keys import checked_changes, with_changes
 from llamalab.files.metadata import Metadata
 from llamalab.files.reader import GGUFFile
 from llamalab.files.tensor import BLOCKS, Tensor, from_array, row_ranges, stored_bytes, stored_rows
-from llamalab.files.writer import Pending, checked_dtype, write
+from llamalab.files.writer import Pending
 from llamalab.model.config import Config, with_choices
 from llamalab.model.engine import Engine
+from llamalab.model.exporting import checked_dtype, export
 from llamalab.model.families import config_from, family_of, read_config
 from llamalab.model.key_changes import safe_changes
 from llamalab.model.reading import find_weights
+from llamalab.quantisation.grids import encode
 from llamalab.rope.from_gguf import FACTOR_TENSORS
 from llamalab.rope.schemes import stretched_context
 from llamalab.rope.to_gguf import rope_to_gguf
@@ -38,9 +40,19 @@ OLD_SCALING = re.compile(r"rope\.(scale_linear|freq_scale|scaling\.(?!finetuned)
 
 
 def save(
-    file: GGUFFile, engine: Engine, weights: Mapping[str, Value], path: Any, dtype: Any, metadata: Any
+    file: GGUFFile,
+    engine: Engine,
+    weights: Mapping[str, Value],
+    path: Any,
+    dtype: Any,
+    metadata: Any,
+    calibration: Any,
 ) -> Path:
-    target, dtype, changes = checked_target(path), checked_dtype(dtype), checked_changes(metadata)
+    target, dtype, changes = (
+        checked_target(path),
+        checked_dtype(dtype, calibration),
+        checked_changes(metadata),
+    )
     if functions := [*engine.edits, *engine.replacements]:
         raise LlamalabError(
             f"This twin runs your functions ({', '.join(functions[:5])}), and a file holds only weights. "
@@ -55,7 +67,7 @@ def save(
         contents.tensors.update({name: copy_of(tensor)} if tensor else {})
     changes = safe_changes(contents, changes, target.name)
     contents.tensors.update(_changed_tensors(file, engine.config, weights, choose_types=not dtype))
-    return write(contents, target, dtype, changes)
+    return export(contents, target, dtype, changes, calibration)
 
 
 # Weights

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from llamalab._display import html_table, printable, size_text, text_table
 from llamalab._errors import LlamalabError, number, one_of, whole_number
 from llamalab.files.tensor import stored_bytes
-from llamalab.files.writer import FILE_TYPES
 from llamalab.model.cache import cache_layout
+from llamalab.model.families import recipe_traits
+from llamalab.quantisation.recipes import FORMATS, K_RECIPES, Traits, tensor_types
 from llamalab.sizing.cache_sizes import cache_size
 from llamalab.sizing.outlines import MemorySource, Outline, outline_of
-from llamalab.sizing.recipes import FORMATS, RECIPES, tensor_types
 
 GROUPS = ("embedding", "attention", "feed-forward", "output", "vectors", "other")
 STORED = "file"  # the column of the types that a file really has
@@ -68,8 +68,8 @@ def memory_table(source: MemorySource = None, formats: Iterable[str] = ("f32", "
     """Parameters and bytes by group of tensors. Vectors stay F32 in every format.
 
     source: a preset, a `Shape`, a config.json, a model, an open file, or anything that `load` takes.
-    formats: any that `convert` writes; "q4_k_m", "q5_k_m" and "q6_k" as llama.cpp's quantiser writes them;
-        and "file" for the types that a GGUF file has now, for which a checkpoint is first converted.
+    formats: any that `convert` writes, and "file" for the types that a GGUF file has now, for which a
+        checkpoint is first converted.
     """
     listed = list(formats) if isinstance(formats, Iterable) and not isinstance(formats, str) else [formats]
     return table_of(outline_of(source, convert=STORED in (str(dtype).lower() for dtype in listed)), listed)
@@ -88,9 +88,9 @@ def table_of(outline: Outline, formats: list[str]) -> MemoryTable:
     def sizes(dtype: str) -> dict[str, int]:
         if dtype == STORED:
             return outline.stored
-        if dtype in RECIPES:  # llama.cpp makes exceptions for other architectures
+        if dtype in K_RECIPES:  # llama.cpp makes exceptions for other architectures
             outline.known_config(f"the recipe for its {dtype.upper()} is unknown")
-        types = tensor_types(shapes, dtype, config)
+        types = tensor_types(shapes, dtype, recipe_traits(config) if config else Traits())
         return {name: stored_bytes(shape, types[name]) for name, shape in shapes.items()}
 
     known = (*FORMATS, STORED) if outline.stored else tuple(FORMATS)
@@ -105,7 +105,7 @@ def table_of(outline: Outline, formats: list[str]) -> MemoryTable:
 def usual_table(source: MemorySource) -> MemoryTable:
     """In each usual format that can be counted, and in a file's own types unless they are one of those."""
     outline = outline_of(source)
-    formats = [dtype for dtype in USUAL_FORMATS if outline.config or dtype in FILE_TYPES]
+    formats = [dtype for dtype in USUAL_FORMATS if outline.config or dtype not in K_RECIPES]
     table = table_of(outline, formats + [STORED] * bool(outline.stored))
     if any(table.nbytes.get(STORED) == table.nbytes[dtype] for dtype in formats):
         del table.nbytes[STORED]

@@ -67,7 +67,6 @@ class Fit:
         if self.trained:
             beyond = f", which is less than {self.context:,}" if self.context > self.trained else ""
             notes.append(f"The model's own limit is {self.trained:,} tokens{beyond}.")
-        notes.append("Q4_0 is as `llamalab convert` writes it. llama.cpp's has a larger output matrix.")
         return [*notes, "An engine needs some working memory besides, so leave room. A GB is 10^9 bytes."]
 
     def _window_notes(self) -> list[str]:

@@ -10,8 +10,10 @@ from llamalab.files.copying import contents_of
 from llamalab.files.disk import checked_target, protect
 from llamalab.files.keys import checked_changes
 from llamalab.files.reader import open_gguf
-from llamalab.files.writer import Contents, checked_dtype, write
+from llamalab.files.writer import Contents
+from llamalab.model.exporting import checked_dtype, export
 from llamalab.model.key_changes import safe_changes
+from llamalab.model.model import Ids
 from llamalab.sources.addresses import parse_address
 from llamalab.sources.checkpoint import Checkpoint
 from llamalab.sources.hf_download import downloaded_checkpoint
@@ -33,18 +35,23 @@ def convert(
     dtype: str | None = USUAL_DTYPE,
     *,
     metadata: Mapping[str, Any] | None = None,
+    calibration: str | Ids | None = None,
 ) -> Path:
     """Write `source`, anything that `load` takes, as one GGUF file, and return its path.
 
-    `dtype` is "f32", "f16", "bf16", "q8_0", "q4_0", or None for the source's own types. `metadata` sets keys,
-    and None as a value removes one. Given `metadata` and no `dtype`, a GGUF file's tensors keep their bytes.
+    `dtype` is "f32", "f16", "bf16", "q8_0"; llama.cpp's mixtures "q6_k", "q5_k_m", "q4_k_m" and "q4_0";
+    "q4_0_pure" for Q4_0 throughout; or None for the source's own types.
+    `calibration` is a text, or token ids. Each matrix is then rounded to suit its inputs on that text.
+    `metadata` sets keys, and None as a value removes one. Given `metadata` and no `dtype`, a GGUF file's
+    tensors keep their bytes.
     `target` appears, or is replaced, only once the new file is complete.
     """
     only_keys = dtype is USUAL_DTYPE and metadata is not None
-    dtype, changes, target = checked_dtype(dtype), checked_changes(metadata), checked_target(target)
+    dtype = checked_dtype(dtype, calibration)
+    changes, target = checked_changes(metadata), checked_target(target)
 
     def write_changed(contents: Contents, dtype: str | None) -> Path:
-        return write(contents, target, dtype, safe_changes(contents, changes, target.name))
+        return export(contents, target, dtype, safe_changes(contents, changes, target.name), calibration)
 
     def from_checkpoint(checkpoint: Checkpoint) -> Path:
         return write_changed(checkpoint.contents(), dtype or checkpoint.dtype())

@@ -10,7 +10,7 @@ import llamalab
 from llamalab import measure
 from llamalab.files.metadata import Metadata
 from llamalab.model.families import ARCHITECTURES
-from llamalab.sizing.recipes import FORMATS
+from llamalab.quantisation.recipes import FORMATS
 from llamalab.sources.hf_config import HFConfig
 from tests.support import DATA, EVERY_MODEL, TINY, public, refused, tiny, tiny_path, write_gguf
 

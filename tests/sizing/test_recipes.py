@@ -10,7 +10,7 @@ import pytest
 
 import llamalab
 from llamalab import measure
-from llamalab.sizing.recipes import RECIPES
+from llamalab.quantisation.recipes import K_RECIPES, RECIPES
 from tests.support import distance, llama_cpp_logits, program
 
 SMALL = measure.Shape(
@@ -75,7 +75,7 @@ def test_each_tensor_has_the_type_that_llama_quantize_gives_it(tmp_path, name):
         assert [measure.memory_table(s, recipe).total(recipe) for s in (CASES[name], plain)] == [nbytes] * 2
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", K_RECIPES)
 def test_random_blocks_are_spread_as_random_weights_are(tmp_path, recipe):
     tensors = gguf.GGUFReader(measure.random_model(SMALL, tmp_path / "x.gguf", recipe.upper())).tensors
     matrices = [tensor for tensor in tensors if len(tensor.shape) == 2]
@@ -86,7 +86,7 @@ def test_random_blocks_are_spread_as_random_weights_are(tmp_path, recipe):
         assert abs(values.mean()) < 0.1 and 0.9 < values.std() < 1.1
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", K_RECIPES)
 @pytest.mark.parametrize("name", ["llama", "phi3", "gpt2", "gemma3", "qwen35", "granitemoe"])
 def test_llama_cpp_gets_the_same_logits_from_a_random_file(tmp_path, name, recipe):
     path = measure.random_model(CASES[name], tmp_path / "x.gguf", recipe)

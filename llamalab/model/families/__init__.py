@@ -26,6 +26,7 @@ from llamalab.model.families import (
 )
 from llamalab.model.families.family import Family
 from llamalab.model.weights import STACKS, Shapes, gguf_name
+from llamalab.quantisation.recipes import Traits
 from llamalab.rope.spellings import standard_keys
 from llamalab.text.tokenizer import Tokenizer
 
@@ -116,6 +117,10 @@ def _configured(metadata: Metadata, vocabulary: int, tensors: Mapping[str, Tenso
             raise _refusal(metadata, f"is a {architecture} model with experts, which is not supported.")
         config = mixture.configure(config, keys, tensors)
     return family.configure(config, keys)
+
+
+def recipe_traits(config: Config) -> Traits:
+    return Traits(family_of(config).is_70b(config), config.experts.total if config.experts else 0)
 
 
 def read_config(file: GGUFFile) -> Config:

@@ -1,36 +1,45 @@
-"""llama.cpp's K-quant recipes: the type that its `llama-quantize` gives each tensor.
+"""llama.cpp's recipes: the type that its `llama-quantize` gives each tensor.
 
 "Q4_K_M" names a mixture, and not a type. Most matrices are Q4_K, and those that suffer most get more bits.
 """
+
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import gguf
 
 from llamalab.files.tensor import BLOCKS
 from llamalab.files.writer import FILE_TYPES, type_for
-from llamalab.model.config import Config
-from llamalab.model.families import family_of
-from llamalab.model.weights import Shapes
 
-RECIPES = {
-    "q4_k_m": gguf.LlamaFileType.MOSTLY_Q4_K_M,
-    "q5_k_m": gguf.LlamaFileType.MOSTLY_Q5_K_M,
+K_RECIPES = {
     "q6_k": gguf.LlamaFileType.MOSTLY_Q6_K,
+    "q5_k_m": gguf.LlamaFileType.MOSTLY_Q5_K_M,
+    "q4_k_m": gguf.LlamaFileType.MOSTLY_Q4_K_M,
 }
-FORMATS = FILE_TYPES | RECIPES
+RECIPES = K_RECIPES | {"q4_0": gguf.LlamaFileType.MOSTLY_Q4_0}
+PURE = {"q4_0_pure": gguf.LlamaFileType.MOSTLY_Q4_0}  # every matrix in Q4_0, as by `llama-quantize --pure`
+FORMATS = FILE_TYPES | RECIPES | PURE
+QUANTISED = ("q8_0", *RECIPES, *PURE)
 # A K-quant's block holds 256 weights. Rows of another width get a larger type, whose block holds 32.
 FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
-def tensor_types(shapes: Shapes, dtype: str, config: Config | None) -> dict[str, str]:
-    """Each tensor's type in one of `FORMATS`. Only a recipe needs the config."""
+class Traits(NamedTuple):
+    """What a recipe asks about a model, beyond the shapes of its tensors."""
+
+    is_70b: bool = False
+    experts: int = 0
+
+
+def tensor_types(shapes: Mapping[str, tuple[int, ...]], dtype: str, traits: Traits) -> dict[str, str]:
+    """Each tensor's type in one of `FORMATS`."""
     if dtype not in RECIPES:
-        return {name: type_for(name, shape, dtype) for name, shape in shapes.items()}
-    assert config
-    wanted = _mixture(shapes, dtype, config)
+        return {name: type_for(name, shape, dtype.removesuffix("_pure")) for name, shape in shapes.items()}
+    wanted = _mixture(shapes, dtype, traits)
     return {name: _that_fits(name, shape, wanted[name]) for name, shape in shapes.items()}
 
 
-def _mixture(shapes: Shapes, recipe: str, config: Config) -> dict[str, str]:
+def _mixture(shapes: Mapping[str, tuple[int, ...]], recipe: str, traits: Traits) -> dict[str, str]:
     usual = recipe[:4].upper()
     types = dict.fromkeys(shapes, usual)
     types["output.weight" if "output.weight" in shapes else "token_embd.weight"] = "Q6_K"
@@ -42,14 +51,14 @@ def _mixture(shapes: Shapes, recipe: str, config: Config) -> dict[str, str]:
         return [found for block in names if (found := [name for name in block if name in shapes])]
 
     values = each_block("attn_v", "attn_qkv", "attn_qkv_gate")
-    if family_of(config).is_70b(config) and usual == "Q4_K":
+    if traits.is_70b and usual == "Q4_K":
         # Eight heads share each value, so more bits cost little.
         types |= {name: "Q5_K" for block in values for name in block}
     for blocks in values, each_block("ffn_down", "ffn_down_exps", "ffn_down_shexp"):
         for index, block in enumerate(blocks):
-            if _gets_more_bits(index, len(blocks)):
+            if recipe in K_RECIPES and _gets_more_bits(index, len(blocks)):
                 types |= dict.fromkeys(block, "Q6_K")
-    if config.experts and config.experts.total == 8:  # meant for Mixtral, whose attention is a small part
+    if traits.experts == 8:  # meant for Mixtral, whose attention is a small part
         types |= {name: "Q8_0" for block in values + each_block("attn_k") for name in block}
         if usual == "Q4_K":
             types |= {name: "Q5_K" for block in each_block("attn_output") for name in block}
