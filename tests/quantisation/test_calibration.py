@@ -10,7 +10,7 @@ import llamalab
 from llamalab import cli, exercises, measure
 from llamalab.quantisation import calibration, gptq, grids
 from tests.sizing.test_recipes import CASES, SMALL, types
-from tests.support import DATA, FAMILIES, distance, llama_cpp_logits, tiny, tiny_path
+from tests.support import CHECKPOINTS, DATA, FAMILIES, distance, llama_cpp_logits, tiny, tiny_path
 
 
 def text(seed, tokens=2100):
@@ -41,7 +41,7 @@ def test_each_family_comes_closer_in_a_file_of_the_same_size(tmp_path, name):
     assert errors[0] < errors[1]
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("llama", "q4_k_m"), ("gemma3", "q5_k_m"), ("mixtral", "q4_0")])
+@pytest.mark.parametrize(("name", "dtype"), [("llama", "q4_k_m"), ("gpt2", "q5_k_m"), ("mixtral", "q4_0")])
 def test_llama_cpp_runs_a_calibrated_file(tmp_path, name, dtype):
     source = measure.random_model(replace(CASES[name], blocks=1), tmp_path / "f16.gguf")
     path = llamalab.convert(source, tmp_path / "x.gguf", dtype, calibration=text(0))
@@ -66,7 +66,7 @@ def test_each_matrix_is_rounded_once_against_its_inputs_in_the_new_model(tmp_pat
 
 
 def test_a_checkpoint_a_file_a_model_and_the_command_agree(tmp_path):
-    folder = DATA / "safetensors" / "llama3"
+    folder = DATA / "safetensors" / CHECKPOINTS[0]
     words = "".join(map(chr, text(0, 9000)))
     (tmp_path / "text.txt").write_bytes(b"\xef\xbb\xbf" + words.encode() + b"\r\nend")
     words += "\nend"

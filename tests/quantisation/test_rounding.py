@@ -29,7 +29,7 @@ def correlated(tokens, columns, seed=0):
 @pytest.mark.parametrize("dtype", [*RECIPES, "q4_0_pure"])
 @pytest.mark.parametrize("name", ["llama", "odd rows", "mixtral"])
 def test_convert_writes_what_llama_quantize_does(tmp_path, name, dtype):
-    shape = replace(CASES.get(name) or replace(SMALL, dim=96, ffn_dim=40), blocks=2)
+    shape = replace(CASES.get(name) or replace(SMALL, dim=96), blocks=2)
     source, theirs = measure.random_model(shape, tmp_path / "f16.gguf"), tmp_path / "theirs.gguf"
     options = ["--pure"] if dtype.endswith("_pure") else []
     command = [program("llama-quantize"), *options, source, theirs, dtype.removesuffix("_pure"), "1"]

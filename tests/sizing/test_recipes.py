@@ -67,6 +67,8 @@ def types(path):
 def test_each_tensor_has_the_type_that_llama_quantize_gives_it(tmp_path, name):
     plain, theirs = measure.random_model(CASES[name], tmp_path / "f16.gguf"), tmp_path / "theirs.gguf"
     for recipe in RECIPES if CASES[name].blocks < 80 else ["q4_k_m"]:  # the only one with a rule for 70B
+        if (name, recipe) == ("rows of 8", "q4_0"):  # which older releases of llama.cpp refuse
+            continue
         subprocess.run(
             [program("llama-quantize"), plain, theirs, recipe, "1"], check=True, capture_output=True
         )
