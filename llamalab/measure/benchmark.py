@@ -137,7 +137,7 @@ def _take_turns(path: Path, kind: str, engines: list[str], settings: dict[str, A
             process.call(worker.load, str(path), name, work)
             for name, process in zip(engines, processes, strict=True)
         ]
-        label = kind.upper() or file_type
+        label = kind.upper().removesuffix("_PURE") or file_type
         say(f"Timing {label} on {', '.join(fact['backend'] for fact in facts)}.")
         speeds: list[dict[str, list[float]]] = [{"prefill": [], "decode": []} for _ in processes]
         for _ in range(1 + settings["repeats"]):  # the first round warms up, and is left out

@@ -40,13 +40,7 @@ def test_the_greedy_replies_match_transformers(backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bf16", "q8_0", "q4_0", "Q4_K_M", "Q5_K_M"])
 def test_numba_matches_numpy_in_each_format(tmp_path, default_model, kind):
-    path = tmp_path / "model.gguf"
-    if kind.islower():
-        llamalab.convert(None, path, kind)
-    else:
-        subprocess.run(
-            [program("llama-quantize"), default_model.file.path, path, kind], check=True, capture_output=True
-        )
+    path = llamalab.convert(default_model.file.path, tmp_path / "model.gguf", kind)
     ids, model = PASSAGE["ids"][:70], llamalab.load(path, backend="numba")
     logits = llamalab.load(path, backend="numpy").logits(ids)
     tolerance = 1e-4 if kind in ("bf16", "q8_0") else 5e-4  # the others round activations to 16 bits

@@ -233,7 +233,7 @@ def test_what_a_file_cannot_hold_is_refused_and_nothing_is_replaced(tmp_path):
         (model.with_ops(add=np.add), {}, "add.*only weights"),
         (tiny("mistral3", rope_scaling=rope.YaRN(2, 7)), {}, "cannot record"),
         (huge, {"dtype": "f16"}, "F16 cannot store"),
-        (model, {"dtype": "q4_k_m"}, "dtype must be"),
+        (model, {"dtype": "q3_k_m"}, "dtype must be"),
         (model, {"metadata": ["general.name"]}, "must be a dict"),
         (model, {"metadata": {"llama.context_length": 2**32}}, "UINT32, which cannot hold"),
         (model, {"metadata": {"llama.context_length": 1.5}}, "UINT32, which cannot hold"),

@@ -10,6 +10,7 @@ Read it in this order:
     experts.py     a router's choices
     deltanet.py    a recurrent state
     scores.py      from logits to the log-probabilities of a text
+    scale_search.py  the scales of weights that are being quantised
     lowering.py    which kernels, with which arguments, carry out each recorded call; with jobs.py
     replay.py      those jobs as a table; pool.py has the threads that walk through it
     backend.py     record once, replay for every token

@@ -17,7 +17,7 @@ from llamalab.backends.cuda.availability import require_gpu
 from llamalab.measure.cards import replay_speeds
 from llamalab.measure.random_models import random_model
 
-SMALL = "llama-3.2-1b --backends cuda --formats f16,q8_0,q4_0,q4_k_m"
+SMALL = "llama-3.2-1b --backends cuda --formats f16,q8_0,q4_0_pure,q4_k_m"
 BATCHED = "llama-3.2-1b --backends cuda --formats f16,q4_k_m --depth 128 --prefill 0"
 FAMILIES = "gemma-3-270m", "qwen3.5-0.8b", "granite-3-1b-a400m"
 BENCHMARKS = {
