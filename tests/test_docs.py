@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from llamalab.backends.operations import OPERATIONS, REPLACEABLE
+from llamalab.backends.operations import CALLABLE, REPLACEABLE
 from llamalab.cli import main
 from tests.support import FAMILIES, ROOT, tiny
 
@@ -49,7 +49,7 @@ def test_every_trace_name_is_listed():
 
 
 def test_every_operation_that_can_be_replaced_is_listed_with_its_arguments():
-    calls = {f"{name}({', '.join(OPERATIONS[name].parameters)})" for name in REPLACEABLE}
+    calls = {f"{name}({', '.join(CALLABLE[name].parameters)})" for name in REPLACEABLE}
     assert calls - in_backticks(API) == set()
 
 
