@@ -5,6 +5,7 @@ import os
 
 from llamalab._display import printable, size_text
 from llamalab._errors import LlamalabError, as_path, brief
+from llamalab.cli.options import add_adapter
 from llamalab.files.disk import real_path
 from llamalab.files.keys import Spelt
 from llamalab.quantisation.recipes import FORMATS
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source", metavar="SOURCE", help="a folder of safetensors, a GGUF file or an hf:// address"
     )
     parser.add_argument("target", metavar="TARGET", help="the GGUF file to write")
+    add_adapter(parser, "to merge")
     parser.add_argument(
         "--dtype",
         type=str.lower,
@@ -46,5 +48,12 @@ def execute(arguments: argparse.Namespace) -> None:
         metadata[key.strip()] = Spelt(value)
     dtype = arguments.dtype or USUAL_DTYPE
     text = None if arguments.calibration is None else read_text(as_path(arguments.calibration))
-    target = convert(arguments.source, arguments.target, dtype, metadata=metadata or None, calibration=text)
+    target = convert(
+        arguments.source,
+        arguments.target,
+        dtype,
+        metadata=metadata or None,
+        calibration=text,
+        adapter=arguments.adapter,
+    )
     print(printable(f"Wrote {target}: {size_text(target.stat().st_size)}."))

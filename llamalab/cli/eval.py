@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from llamalab import backends
 from llamalab._display import json_ready, size_text, text_table
 from llamalab._errors import LlamalabError, as_path, warn
-from llamalab.cli.options import PICTURES, add_model, output_path, token_count
+from llamalab.cli.options import PICTURES, add_adapter, add_model, output_path, token_count
 from llamalab.cli.rope_choice import OWN, USAGE, rope_choice
 from llamalab.files.disk import atomic, checked_target
 from llamalab.files.reader import GGUFFile, bits_per_weight
@@ -24,6 +24,7 @@ from llamalab.text.prompts import text_ids
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("others", nargs="*", metavar="OTHER", help="models with the same vocabulary")
+    add_adapter(parser, "for the first model only")
     parser.add_argument("--text", required=True, metavar="FILE", help="the text to score")
     parser.add_argument(
         "--context",
@@ -76,14 +77,18 @@ def execute(arguments: argparse.Namespace) -> None:
         context = max(reaches)
     context = window_length(configs, len(ids), context)
 
+    names = [source or file.path.name for source, file in zip(sources, files, strict=True)]
+    names[0] = " + ".join([names[0], *arguments.adapter])
     runs = []
     for choice in choices or [OWN]:  # one at a time, since a long context takes much memory
         models = [
             load(file.path, backend=arguments.backend, context=context, **choice.arguments(config))
             for file, config in zip(files, configs, strict=True)
         ]
-        for source, file, result in zip(sources, files, score(models, ids, context), strict=True):
-            runs.append(ScoredModel(source or file.path.name, choice.text if choices else None, file, result))
+        for adapter in arguments.adapter:
+            models[0] = models[0].with_adapter(adapter)
+        for name, file, result in zip(names, files, score(models, ids, context), strict=True):
+            runs.append(ScoredModel(name, choice.text if choices else None, file, result))
         del models
 
     if arguments.json:

@@ -22,6 +22,16 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_adapter(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--adapter",
+        action="append",
+        default=[],
+        metavar="ADAPTER",
+        help=f"a LoRA {purpose}: a peft folder, a GGUF adapter or an hf:// address; may be repeated",
+    )
+
+
 def token_count(text: str, least: int = 1) -> int:
     """The value of --context, such as 8192 or 32k."""
     return typed_tokens("--context", text, "--context 32k", least=least)

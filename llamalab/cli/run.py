@@ -12,7 +12,7 @@ from llamalab._display import CONTROLS, printable, printable_lines
 from llamalab._errors import LlamalabError, as_path, brief
 from llamalab.backends.sampling import Sampler
 from llamalab.cli.chat import TerminalChat, add_chat, parsed_json
-from llamalab.cli.options import add_model, add_settings
+from llamalab.cli.options import add_adapter, add_model, add_settings
 from llamalab.generation.constraints import checked_schema
 from llamalab.generation.request import checked_penalty
 from llamalab.model.config import CACHE_TYPES
@@ -44,6 +44,7 @@ Ctrl+C stops a reply, or quits. To send one of these words to the model, type a 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    add_adapter(parser, "to apply")
     parser.add_argument("-p", "--prompt", help="text to continue; without it, you type one line at a time")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a chat message")
     parser.add_argument("--system", help="a system message, which implies --chat")
@@ -74,6 +75,8 @@ def execute(arguments: argparse.Namespace) -> None:
         context=arguments.context,
         cache_type=arguments.cache_type,
     )
+    for adapter in arguments.adapter:
+        model = model.with_adapter(adapter)
     options = {name: getattr(arguments, name) for name in (*SAMPLING, "stop")} | {"json_schema": schema}
     can_chat = bool(model.tokenizer.chat_template)
     if arguments.prompt is None:

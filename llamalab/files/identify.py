@@ -29,6 +29,14 @@ def check_magic(start: bytes, name: str) -> None:
     raise LlamalabError(f"{name} is not a GGUF file. {_describe(start)}.")
 
 
+def adapter_as_model(name: str) -> LlamalabError:
+    return LlamalabError(
+        f"{name} is an adapter, not a whole model. Load the model that it was trained on, and add it: "
+        "llamalab.load(BASE).with_adapter(ADAPTER), or `llamalab run BASE --adapter ADAPTER`. "
+        "To merge the two: `llamalab convert BASE TARGET --adapter ADAPTER`."
+    )
+
+
 def _describe(start: bytes) -> str:
     if start[4:9] == b"\0\0\0\0{":  # a 64-bit length, then JSON
         return (

@@ -18,7 +18,7 @@ from llamalab.measure.limits import require_cpu, shortest
 from llamalab.model.checks import check_length
 from llamalab.model.engine import Engine
 from llamalab.model.model import Model, engine_of
-from llamalab.model.weights import by_name
+from llamalab.model.weights import with_adapter_matrices
 from llamalab.sizing.accounting import tensor_group
 
 PARTS = ("feed-forward matrices", "attention matrices", "output matrix", "attention itself", "all the rest")
@@ -42,7 +42,8 @@ def time_by_operation(model: Model, tokens: int = 1, depth: int = 0) -> dict[str
     positions = depth + np.arange(tokens)
     inputs = engine.inputs(ids, positions) | {LAST_ROWS: np.array([tokens - 1])}
     groups = {
-        id(weight): tensor_group(name, weight.shape) for name, weight in by_name(engine.weights).items()
+        id(weight): tensor_group(name, weight.shape)
+        for name, weight in with_adapter_matrices(engine.weights).items()
     }
 
     def part(operation: str, args: tuple[Value, ...]) -> str:

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from llamalab._display import html_table, size_text
-from llamalab._errors import LlamalabError, brief, warn, whole_number
+from llamalab._errors import LlamalabError, brief, number, warn, whole_number
+from llamalab.backends.operations import Value
 from llamalab.files.blocks import Array
 from llamalab.files.metadata import Metadata
 from llamalab.files.reader import GGUFFile
@@ -19,6 +20,7 @@ from llamalab.generation.replies import many_replies, stream_reply, to_the_end
 from llamalab.generation.request import Settings
 from llamalab.generation.text import Result, Stream
 from llamalab.model import saving, scoring
+from llamalab.model.adapters import AdapterReader, adapted, merged
 from llamalab.model.cache import Cache
 from llamalab.model.checks import (
     check_length,
@@ -36,7 +38,7 @@ from llamalab.model.hooks import Edits, check_replacements
 from llamalab.model.placement import Placement, find_placement
 from llamalab.model.reading import read_arrays
 from llamalab.model.tracing import Trace, kept_names
-from llamalab.model.weights import READ_ONLY, Weights, by_name
+from llamalab.model.weights import READ_ONLY, LowRank, Weights, adapters_of, by_name, with_adapter_matrices
 from llamalab.text.chat import Messages
 from llamalab.text.tokenizer import Tokenizer
 
@@ -47,8 +49,9 @@ Prompt = str | Ids | Messages
 class Model:
     """Made by `llamalab.load`. A model holds no conversation: that is in a `Cache`, which you own."""
 
-    def __init__(self, file: GGUFFile, weights: Weights, engine: Engine) -> None:
+    def __init__(self, file: GGUFFile, weights: Weights, engine: Engine, read_adapter: AdapterReader) -> None:
         self.file, self.config, self._weights, self._engine = file, engine.config, weights, engine
+        self._read_adapter = read_adapter  # from sources/, which knows folders and downloads
         # Built on first use, so that a file whose tokenizer is unknown still gives logits.
         self._tokenizer = once(lambda: read_tokenizer(Metadata(file.metadata, file.path.name)))
         self._has_other_tokenizer = False
@@ -157,12 +160,18 @@ class Model:
 
     def with_weights(self, arrays: Mapping[str, np.ndarray]) -> "Model":
         """A twin that has copies of these arrays in place of the weights with their GGUF names."""
-        engine, old, placed = self._engine, by_name(self.weights), by_name(self._engine.weights)
-        new = read_arrays(arrays, self.config, old)
-        placed = {
-            name: placed[name] if w is old.get(name) else engine.backend.place(w) for name, w in new.items()
-        }
-        return self._twin(engine.with_weights(Weights(placed)), Weights(new))
+        named = read_arrays(arrays, self.config, by_name(self.weights))
+        return self._twin_with(Weights(named, adapters_of(self.weights)))
+
+    def with_adapter(self, source: str | os.PathLike[str], *, scale: float = 1.0) -> "Model":
+        """A twin with a LoRA: a folder that peft saved, a GGUF adapter, or the hf:// address of either.
+
+        The model's matrices stay as they are, and `save` merges the adapter into them. `scale` multiplies
+        the adapter's own scaling.
+        """
+        scale = number("scale", scale, least=-1e6, most=1e6)
+        adapter = self._read_adapter(source, self.config)
+        return self._twin_with(adapted(self.weights, self.config, adapter, scale))
 
     def save(
         self,
@@ -175,10 +184,22 @@ class Model:
         """Write these weights as a GGUF file. As in `convert`, `dtype=None` keeps each tensor's type."""
         if self._has_other_tokenizer:
             warn(f"The tokenizer of {self.file.path.name} is saved, not the one that you assigned.")
-        return saving.save(self.file, self._engine, by_name(self.weights), path, dtype, metadata, calibration)
+        return saving.save(self.file, self._engine, merged(self.weights), path, dtype, metadata, calibration)
+
+    def _twin_with(self, weights: Weights) -> "Model":
+        """Only the tensors that this model does not have yet are placed on the backend."""
+        engine, placed = self._engine, with_adapter_matrices(self._engine.weights)
+        known = {id(weight): placed[name] for name, weight in with_adapter_matrices(self.weights).items()}
+
+        def place(weight: Value) -> Value:
+            return known[id(weight)] if id(weight) in known else engine.backend.place(weight)
+
+        named = {name: place(weight) for name, weight in by_name(weights).items()}
+        adapters = {name: LowRank(place(a), place(b)) for name, (a, b) in adapters_of(weights).items()}
+        return self._twin(engine.with_weights(Weights(named, adapters)), weights)
 
     def _twin(self, engine: Engine, weights: Weights | None = None) -> "Model":
-        twin = Model(self.file, weights or self.weights, engine)
+        twin = Model(self.file, weights or self.weights, engine, self._read_adapter)
         twin._tokenizer, twin._has_other_tokenizer = self._tokenizer, self._has_other_tokenizer
         return twin
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from llamalab._display import html_table, size_text
 from llamalab.model.engine import Engine
-from llamalab.model.weights import by_name
+from llamalab.model.weights import with_adapter_matrices
 
 
 class Place(NamedTuple):
@@ -56,6 +56,6 @@ def find_placement(engine: Engine) -> Placement:
     for name, row in inputs.items():
         if name.endswith((".cos", ".sin")):
             tensors[name] = Place("host", (context, row.size), "F32", context * row.nbytes)
-    for name, weight in by_name(engine.weights).items():
+    for name, weight in with_adapter_matrices(engine.weights).items():
         tensors[name] = Place(backend.memory, weight.shape, *backend.describe(weight))
     return Placement(backend.memory, tensors, *backend.bus_bytes(inputs), backend.why_not_gpu)

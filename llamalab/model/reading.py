@@ -72,7 +72,7 @@ def read_arrays(arrays: Any, config: Config, weights: Mapping[str, Value]) -> di
         raise LlamalabError(f"with_weights takes a dict, like {example}, not {brief(arrays)}.")
     allowed = with_biases(tensor_shapes(config, tied=False))
     tensors = {str(name): _as_tensor(name, array) for name, array in arrays.items()}
-    places = _unstacked(
+    places = unstacked(
         {name: WeightLocation(name, tensor.shape) for name, tensor in tensors.items()}, allowed
     )
     if unknown := [name for name in places if name not in allowed]:
@@ -125,7 +125,7 @@ def _places(stored: Shapes, allowed: Shapes) -> dict[str, WeightLocation]:
         wanted = allowed.get(name, shape)
         has_extra_axis = shape == (1, *wanted) or wanted == (1, *shape)  # which llama.cpp cannot tell apart
         places[name] = WeightLocation(stored_name, wanted if has_extra_axis else shape)
-    return _unstacked(places, allowed)
+    return unstacked(places, allowed)
 
 
 def _usual_name(name: str, shape: tuple[int, ...], allowed: Shapes) -> str:
@@ -139,7 +139,7 @@ def _usual_name(name: str, shape: tuple[int, ...], allowed: Shapes) -> str:
     return name
 
 
-def _unstacked(places: dict[str, WeightLocation], allowed: Shapes) -> dict[str, WeightLocation]:
+def unstacked(places: dict[str, WeightLocation], allowed: Shapes) -> dict[str, WeightLocation]:
     """Replace each stack with its parts."""
     result = dict(places)
     for name, stack in places.items():

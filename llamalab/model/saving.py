@@ -22,6 +22,7 @@ from llamalab.files.metadata import Metadata
 from llamalab.files.reader import GGUFFile
 from llamalab.files.tensor import BLOCKS, Tensor, from_array, row_ranges, stored_bytes, stored_rows
 from llamalab.files.writer import Pending
+from llamalab.model.adapters import Merged
 from llamalab.model.config import Config, with_choices
 from llamalab.model.engine import Engine
 from llamalab.model.exporting import checked_dtype, export
@@ -77,10 +78,12 @@ def _changed_tensors(
     file: GGUFFile, config: Config, weights: Mapping[str, Value], choose_types: bool
 ) -> Iterator[tuple[str, Pending]]:
     """By the file's names. Values are compared, since an expanded weight may still be the same."""
-    left = {name: w if isinstance(w, Tensor) else from_array(name, w.copy()) for name, w in weights.items()}
+    left = {
+        name: from_array(name, w.copy()) if isinstance(w, np.ndarray) else w for name, w in weights.items()
+    }
     shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
     places = find_weights(shapes, Metadata(file.metadata, file.path.name), config)
-    held: dict[str, list[Tensor]] = defaultdict(list)  # the weights in each tensor, from top to bottom
+    held: dict[str, list[Value]] = defaultdict(list)  # the weights in each tensor, from top to bottom
     for name, place in sorted(places.items(), key=lambda item: item[1].first_row or 0):
         weight = left.pop(name)
         is_whole = place.first_row is None
@@ -98,10 +101,11 @@ def _changed_tensors(
         yield from ((name, copy_of(bias)) for name, bias in left.items())
 
 
-def _is_same(old: Tensor, parts: list[Tensor]) -> bool:
-    starts = old.data.ctypes.data + np.cumsum([0, *(part.nbytes for part in parts[:-1])])
-    if [part.data.ctypes.data for part in parts] == starts.tolist():  # they still lie in the file
-        return True
+def _is_same(old: Tensor, parts: list[Value]) -> bool:
+    if all(isinstance(part, Tensor) for part in parts):
+        starts = old.data.ctypes.data + np.cumsum([0, *(part.nbytes for part in parts[:-1])])
+        if [part.data.ctypes.data for part in parts] == starts.tolist():  # they still lie in the file
+            return True
     return all(
         _same_rows(rows_of(old, *rows), _stacked(parts, *rows)).all() for rows in row_ranges(old.shape)
     )
@@ -111,17 +115,18 @@ def _same_rows(old: Array, new: Array) -> np.ndarray:
     return ((old == new) | (np.isnan(old) & np.isnan(new))).reshape(len(old), -1).all(axis=1)
 
 
-def _stacked(parts: list[Tensor], start: int, stop: int) -> Array:
+def _stacked(parts: list[Value], start: int, stop: int) -> Array:
     """Some rows of the parts, each below the last."""
     rows = []
     for part in parts:
         if max(start, 0) < min(stop, part.shape[0]):
-            rows.append(rows_of(part, max(start, 0), min(stop, part.shape[0])))
+            read = part.rows if isinstance(part, Merged) else partial(rows_of, part)
+            rows.append(read(max(start, 0), min(stop, part.shape[0])))
         start, stop = start - part.shape[0], stop - part.shape[0]
     return np.concatenate(rows)
 
 
-def _pending(old: Tensor, parts: list[Tensor], choose_type: bool) -> Pending:
+def _pending(old: Tensor, parts: list[Value], choose_type: bool) -> Pending:
     """The tensor that takes the place of `old`."""
     pending = Pending(old.shape, partial(_stacked, parts), encoded=partial(_encoded, old, parts))
     types = {part.type for part in parts}
@@ -131,7 +136,7 @@ def _pending(old: Tensor, parts: list[Tensor], choose_type: bool) -> Pending:
     return pending._replace(type=_type_that_keeps_edit(old, parts)) if choose_type else pending
 
 
-def _type_that_keeps_edit(old: Tensor, parts: list[Tensor]) -> str:
+def _type_that_keeps_edit(old: Tensor, parts: list[Value]) -> str:
     """Rounding to a coarse type would take most of a small edit's values back to where they were."""
     finer = [
         kind
@@ -144,7 +149,7 @@ def _type_that_keeps_edit(old: Tensor, parts: list[Tensor]) -> str:
     return "F32"
 
 
-def _keeps_edit(old: Tensor, parts: list[Tensor], kind: str) -> bool:
+def _keeps_edit(old: Tensor, parts: list[Value], kind: str) -> bool:
     edit = error = 0.0  # sums of squares
     for start, stop in row_ranges(old.shape):
         values = _stacked(parts, start, stop)
@@ -159,7 +164,7 @@ def _keeps_edit(old: Tensor, parts: list[Tensor], kind: str) -> bool:
     return error <= LARGEST_ROUNDING**2 * edit
 
 
-def _encoded(old: Tensor, parts: list[Tensor], kind: str) -> Bytes:
+def _encoded(old: Tensor, parts: list[Value], kind: str) -> Bytes:
     ranges = row_ranges(old.shape)
     return np.concatenate([_encoded_rows(old, _stacked(parts, *rows), rows[0], kind) for rows in ranges])
 

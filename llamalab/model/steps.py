@@ -24,6 +24,9 @@ class Pass:
 
     def linear(self, x: Value, layer: Linear) -> Value:
         y = self.ops.matmul(x, layer.weight)
+        if layer.adapter:  # a LoRA: down to a few values, and up again
+            down = self.ops.matmul(x, layer.adapter.a)  # (tokens, rank)
+            y = self.ops.add(y, self.ops.matmul(down, layer.adapter.b))
         return y if layer.bias is None else self.ops.add(y, layer.bias)
 
     def heads(self, x: Value, layer: Linear) -> Value:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from llamalab._display import html_table, size_text
 from llamalab._errors import LlamalabError
@@ -49,17 +49,24 @@ def with_biases(shapes: Shapes) -> Shapes:
     return allowed
 
 
+class LowRank(NamedTuple):
+    """An adapter's update to one matrix, `b @ a`: see adapters.py."""
+
+    a: Value  # (rank, inputs)
+    b: Value  # (outputs, rank)
+
+
 class _Group:
     """Weights as attributes: "attn_norm.weight" is `attn_norm`, and "attn_norm.bias" is `attn_norm_bias`."""
 
     _by_name: dict[str, Value]
 
-    def __init__(self, by_name: dict[str, Value]) -> None:
+    def __init__(self, by_name: dict[str, Value], adapters: Mapping[str, LowRank]) -> None:
         members = {}
         for name, weight in by_name.items():
             stem = name.removesuffix(".weight").removesuffix(".bias")
             if is_linear(name, weight.shape):
-                members[stem] = Linear(weight, by_name.get(f"{stem}.bias"))
+                members[stem] = Linear(weight, by_name.get(f"{stem}.bias"), adapters.get(name))
             elif not isinstance(members.get(stem), Linear):
                 members[name.removesuffix(".weight").replace(".", "_")] = weight
         vars(self).update(members, _by_name=by_name)
@@ -84,15 +91,17 @@ class Linear:
 
     weight: Value  # a Tensor, (outputs, inputs)
     bias: Value  # float32 (outputs,), or None
+    adapter: LowRank | None  # with one, the layer acts as if its matrix were `weight + b @ a`
 
-    def __init__(self, weight: Value, bias: Value = None) -> None:
-        vars(self).update(weight=weight, bias=bias)
+    def __init__(self, weight: Value, bias: Value = None, adapter: LowRank | None = None) -> None:
+        vars(self).update(weight=weight, bias=bias, adapter=adapter)
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise LlamalabError(READ_ONLY)
 
     def __repr__(self) -> str:
-        return f"Linear(weight={self.weight!r}, bias={self.bias!r})"
+        adapter = f", adapter={self.adapter!r}" if self.adapter else ""
+        return f"Linear(weight={self.weight!r}, bias={self.bias!r}{adapter})"
 
 
 class Block(_Group):
@@ -121,19 +130,16 @@ class Weights(_Group):
     """Matrices are `Tensor`s, in their stored type. Norm weights and biases are float32 arrays."""
 
     blocks: tuple[Block, ...]
+    _adapters: Mapping[str, LowRank]
 
-    def __init__(self, by_name: dict[str, Value]) -> None:
-        """A bias comes after its matrix."""
-        blocks: dict[str, dict[str, Value]] = defaultdict(dict)
-        others = {"output.weight": by_name["token_embd.weight"]}  # in a model that ties the two
-        for name, weight in by_name.items():
-            if name.startswith("blk."):
-                _, index, rest = name.split(".", 2)
-                blocks[index][rest] = weight
-            else:
-                others[name] = weight
-        super().__init__(others)
-        vars(self).update(blocks=tuple(map(Block, blocks.values())), _by_name=by_name)
+    def __init__(self, by_name: dict[str, Value], adapters: Mapping[str, LowRank] | None = None) -> None:
+        """A bias comes after its matrix. `adapters` are by the names of the matrices that they update."""
+        adapters = adapters or {}
+        groups, adapter_groups = _by_block(by_name), _by_block(adapters)
+        tied = {"output.weight": by_name["token_embd.weight"]}  # unless the model has its own
+        super().__init__(tied | groups.pop(None), adapter_groups[None])
+        blocks = tuple(Block(group, adapter_groups[index]) for index, group in groups.items())
+        vars(self).update(blocks=blocks, _by_name=by_name, _adapters=adapters)
 
     @property
     def type(self) -> str:
@@ -156,9 +162,35 @@ class Weights(_Group):
         return self._table(self._summary())
 
     def _summary(self) -> str:
-        return f"{self.size:,} parameters, {self.type}, {size_text(self.nbytes)}"
+        adapted = f", with an adapter on {len(self._adapters)} matrices" if self._adapters else ""
+        return f"{self.size:,} parameters, {self.type}, {size_text(self.nbytes)}{adapted}"
+
+
+def _by_block(named: Mapping[str, Any]) -> dict[str | None, dict[str, Any]]:
+    """By the block's number, and then by the rest of the name. What is in no block is under None."""
+    groups: dict[str | None, dict[str, Any]] = defaultdict(dict)
+    for name, value in named.items():
+        if name.startswith("blk."):
+            _, index, rest = name.split(".", 2)
+            groups[index][rest] = value
+        else:
+            groups[None][name] = value
+    return groups
 
 
 def by_name(weights: Weights) -> Mapping[str, Value]:
     """Every weight by its GGUF name. A tied output matrix is not listed again."""
     return weights._by_name
+
+
+def adapters_of(weights: Weights) -> Mapping[str, LowRank]:
+    """The adapters' updates, by the GGUF names of their matrices."""
+    return weights._adapters
+
+
+def with_adapter_matrices(weights: Weights) -> dict[str, Value]:
+    """Every weight, and the adapters' matrices under the names that they have in a GGUF adapter."""
+    named = dict(weights._by_name)
+    for name, (a, b) in weights._adapters.items():
+        named |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
+    return named

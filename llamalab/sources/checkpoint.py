@@ -28,6 +28,7 @@ from llamalab.sources.hf_tensors import gguf_tensors, is_part_of_text_model
 from llamalab.sources.hf_tokenizer import tokenizer_metadata
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 class StoredTensor(NamedTuple):
@@ -44,7 +45,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def open_safetensors(path: Path) -> Iterator[Any]:
     with uninterrupted():
         import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
         from safetensors import SafetensorError, safe_open
@@ -93,7 +94,7 @@ class Checkpoint:
                 + gguf_advice(self.config.text("model_type"))
             )
         for path in paths:
-            with _opened(path) as shard:
+            with open_safetensors(path) as shard:
                 for key in shard.keys():  # noqa: SIM118 (not a dict)
                     view = shard.get_slice(key)
                     stored[key] = StoredTensor(path, tuple(view.get_shape()), view.get_dtype())
@@ -122,7 +123,7 @@ class Checkpoint:
 
     def _check_types(self) -> None:
         for key, stored in self.stored.items():
-            if stored.type not in ("F64", "F32", "F16", "BF16"):
+            if stored.type not in FLOAT_TYPES:
                 raise LlamalabError(
                     f"{key} in {self.folder} has the type {stored.type}, which does not convert. "
                     + gguf_advice(self.config.text("model_type"))
@@ -130,5 +131,5 @@ class Checkpoint:
 
     def _rows(self, key: str, start: int, stop: int) -> Array:
         # Opened afresh each time, so that the pages already converted do not stay in our memory.
-        with _opened(self.stored[key].path) as shard:
+        with open_safetensors(self.stored[key].path) as shard:
             return shard.get_slice(key)[start:stop].astype(np.float32)

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from llamalab._errors import LlamalabError
 from llamalab.files.disk import DiskError
+from llamalab.files.identify import adapter_as_model
 from llamalab.sources import hub
 from llamalab.sources.addresses import Address
 from llamalab.sources.checkpoint import INDEX, WEIGHTS, Checkpoint, shard_names
 from llamalab.sources.hf_config import gguf_advice
 from llamalab.sources.hf_tokenizer import NAMED_TEMPLATES
+from llamalab.sources.paths import ADAPTER_FILES
 from llamalab.sources.storage import folder_for_commit
 
 OPTIONAL_FILES = (
@@ -27,6 +29,7 @@ def downloaded_checkpoint(address: Address, workshop: Path) -> Iterator[Checkpoi
     try:
         address = hub.pinned(address._replace(file="config.json"))._replace(file="")
     except hub.MissingFileError as error:
+        _refuse_adapter(address)
         raise hub.no_checkpoint(address, error) from None
     folder = folder_for_commit(workshop, address.commit)
     try:
@@ -37,6 +40,15 @@ def downloaded_checkpoint(address: Address, workshop: Path) -> Iterator[Checkpoi
         shutil.rmtree(folder, ignore_errors=True)
         message = str(error).replace(f"{folder}{os.sep}", f"{address}/").replace(str(folder), str(address))
         raise LlamalabError(message) from None
+
+
+def _refuse_adapter(address: Address) -> None:
+    """For a repository that lacks one of a checkpoint's files."""
+    try:
+        hub.size_of(address._replace(file=ADAPTER_FILES[0]))
+    except hub.MissingFileError:
+        return
+    raise adapter_as_model(str(address)) from None
 
 
 def _download(address: Address, folder: Path) -> Checkpoint:
@@ -56,5 +68,6 @@ def _download(address: Address, folder: Path) -> Checkpoint:
         for name in shard_names(folder) or [WEIGHTS]:
             fetch(name)
     except hub.MissingFileError as error:
+        _refuse_adapter(address)
         raise LlamalabError(f"{error} {gguf_advice(checkpoint.config.text('model_type'))}") from None
     return checkpoint

@@ -34,10 +34,9 @@ def gguf_tensors(stored: Tensors, hf: HFConfig, config: Config, folder: Path) ->
     if hf.tied and "token_embd.weight" not in tensors and "output.weight" in tensors:
         tensors["token_embd.weight"] = tensors.pop("output.weight")  # safetensors keeps either of a tied pair
     wanted = file_shapes(config, tied=hf.may_lack_output and "output.weight" not in tensors)
-    tensors = _with_gate_and_up_apart(tensors, wanted, folder)
+    tensors = with_gate_and_up_apart(tensors, wanted, folder)
     for name, tensor in tensors.items():
-        layer = name.split(".")[2 if name.startswith("blk.") else 0]
-        tensors[name] = hf.model_type.transform(layer, tensor, config, hf.settings)
+        tensors[name] = hf.model_type.transform(layer_of(name), tensor, config, hf.settings)
     _check_shapes(tensors, wanted, folder)
     return {name: tensors[name] for name in [*wanted, *tensors]}  # in the order in which they are used
 
@@ -48,7 +47,7 @@ def _renamed(stored: Tensors, naming: Naming, folder: Path) -> Tensors:
     for key, tensor in stored.items():
         found = EXPERT_NUMBER.search(key)
         expert = int(found[0]) if found else None
-        name = _gguf_name(EXPERT_NUMBER.sub("*", PREFIX.sub("", key)), naming)
+        name = name_in_gguf(EXPERT_NUMBER.sub("*", PREFIX.sub("", key)), naming)
         if name is None or not tensor.shape or expert in by_name[name]:
             raise LlamalabError(f"{folder} has the tensor {brief(key)}, for which this model has no use.")
         by_name[name][expert] = tensor
@@ -67,7 +66,12 @@ def _renamed(stored: Tensors, naming: Naming, folder: Path) -> Tensors:
     return tensors
 
 
-def _gguf_name(key: str, naming: Naming) -> str | None:
+def layer_of(name: str) -> str:
+    """Such as "attn_q", for "blk.3.attn_q.weight"."""
+    return name.split(".")[2 if name.startswith("blk.") else 0]
+
+
+def name_in_gguf(key: str, naming: Naming) -> str | None:
     names, block = naming.outside_blocks, ""
     if in_block := re.fullmatch(rf"{naming.blocks}\.(\d+)\.(.+)", key):
         names, block, key = naming.in_block, f"blk.{in_block[1]}.", in_block[2]
@@ -79,7 +83,7 @@ def _gguf_name(key: str, naming: Naming) -> str | None:
     return None
 
 
-def _with_gate_and_up_apart(tensors: Tensors, wanted: Shapes, folder: Path) -> Tensors:
+def with_gate_and_up_apart(tensors: Tensors, wanted: Shapes, folder: Path) -> Tensors:
     """A checkpoint may hold an expert's gate and up in one matrix. llama.cpp needs two for most families."""
     result = dict(tensors)
     for name, both in tensors.items():

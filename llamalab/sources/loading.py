@@ -17,6 +17,7 @@ from llamalab.model.inputs import Inputs
 from llamalab.model.model import Model
 from llamalab.model.reading import in_memory, read_weights
 from llamalab.model.weights import Weights
+from llamalab.sources.adapters import read_adapter
 from llamalab.sources.locating import gguf_path
 from llamalab.text.tokenizer import Tokenizer
 
@@ -51,7 +52,7 @@ def load(
         ready = in_memory(stored, weights == "f32", file.path.name)
         chosen = backends.create(backend, [*ready.values()], layout.nbytes(config.context))
         placed = Weights({name: chosen.place(weight) for name, weight in ready.items()})
-    return Model(file, Weights(ready), Engine(config, placed, chosen, layout, inputs))
+    return Model(file, Weights(ready), Engine(config, placed, chosen, layout, inputs), read_adapter)
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:

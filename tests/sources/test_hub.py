@@ -24,6 +24,7 @@ from llamalab.cli import main
 from llamalab.measure import memory_table
 from llamalab.sources import remote
 from llamalab.sources.locating import DEFAULT_MODEL, EXTRA_MODELS, gguf_path
+from tests.adapters import Lora
 from tests.support import DATA, distance, expected, public, python, refused, tiny_path
 
 FETCHED = "models/HuggingFaceTB/SmolLM2-135M-Instruct.gguf"
@@ -503,3 +504,17 @@ def test_fetch_refuses_a_bad_name_before_it_downloads(hub, home, capsys, model):
     assert main(["fetch", "hf://some/shards", model]) == 1
     assert "not like hf://owner/repo" in capsys.readouterr().err
     assert not hub.sent and not home.exists()
+
+
+def test_an_adapter_is_downloaded_once_and_is_not_taken_for_a_model(hub, tmp_path):
+    lora = Lora("mistral", tmp_path)
+    hub.repositories |= {"some/lora": lora.save(), "some/runs": tmp_path, "some/loras": DATA / "adapters"}
+    for address in "hf://some/lora", "hf://some/runs/mistral", "hf://some/loras/mistral.gguf":
+        assert lora.error(lora.base().with_adapter(address)) < 1e-4
+    hub.sent.clear()
+    lora.base().with_adapter("hf://some/lora")
+    assert hub.sent == []
+    with refused("hf://some/lora is an adapter.*with_adapter"):
+        llamalab.load("hf://some/lora")
+    with refused("has no file adapter_config.json"):
+        lora.base().with_adapter("hf://some/shards")

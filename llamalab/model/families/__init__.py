@@ -6,6 +6,7 @@ mixture.py, common.py and lazy.py hold what several of them share.
 from collections.abc import Iterable, Mapping
 
 from llamalab._errors import LlamalabError, brief
+from llamalab.files.identify import adapter_as_model
 from llamalab.files.metadata import Metadata, WatchedKeys
 from llamalab.files.reader import GGUFFile
 from llamalab.files.tensor import Tensor
@@ -125,6 +126,8 @@ def recipe_traits(config: Config) -> Traits:
 
 def read_config(file: GGUFFile) -> Config:
     metadata = Metadata(file.metadata, file.path.name)
+    if metadata.get("general.type") == "adapter":
+        raise adapter_as_model(metadata.file)
     if not file.tensors:
         reason = "holds no weights, so it cannot run. A vocabulary alone opens with load_tokenizer."
         raise _refusal(metadata, reason)

@@ -16,6 +16,7 @@ from llamalab.backends.sampling import Sampler
 from llamalab.files.blocks import DECODERS
 from llamalab.measure import SHAPES, Shape, compare_models, random_model
 from llamalab.model.model import engine_of
+from tests.adapters import ADAPTERS, Lora
 from tests.backends.examples import normal
 from tests.backends.graphs import check_graph
 from tests.model.random_edits import check_random_edits
@@ -63,6 +64,21 @@ def test_every_tiny_model(name):
     assert len(plain) >= 4 and all(len(program.segments) == 1 for program in plain), (
         "a pass was not one graph"
     )
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_an_adapter_agrees_with_peft(tmp_path, name):
+    lora = Lora(name, tmp_path)
+    twin = lora.base("cuda").with_adapter(lora.save())
+    assert distance(token_by_token(twin, lora.ids)[19::20], lora.logits) < EXACT
+    assert lora.error(twin) < ROUNDED
+
+
+def test_an_adapter_on_a_quantised_base(tmp_path):
+    lora = Lora("rslora-by-layer", tmp_path)
+    path = lora.base().save(tmp_path / "q4.gguf", dtype="q4_0")
+    twins = (llamalab.load(path, backend=name).with_adapter(lora.save()) for name in ("cuda", "numpy"))
+    compare(*twins, lora.ids)
 
 
 @pytest.mark.parametrize("name", ["llama2", "gemma3", "qwen35"])
