@@ -21,6 +21,7 @@ from llamalab.model.reading import WeightLocation, read_arrays, unstacked
 from llamalab.model.weights import LowRank, Weights, adapters_of, by_name, is_linear
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+CACHE_LINE = 64  # bytes
 
 
 class Adapter(NamedTuple):
@@ -46,6 +47,7 @@ def adapted(weights: Weights, config: Config, adapter: Adapter, scale: float) ->
             whole.setdefault(EMBEDDING, whole.pop(OUTPUT))
         named = read_arrays(whole, config, named)
 
+    pairs = {}
     for name, (a, b) in new_updates.items():
         b = np.float32(scale) * b
         if name.endswith("_embd.weight"):
@@ -57,12 +59,25 @@ def adapted(weights: Weights, config: Config, adapter: Adapter, scale: float) ->
         if name in updates:  # two adapters on one matrix are one adapter with both their ranks
             a = np.vstack([updates[name].a.to_float32(), a])
             b = np.hstack([updates[name].b.to_float32(), b])
-        updates[name] = LowRank(_tensor(f"{name}.lora_a", a), _tensor(f"{name}.lora_b", b))
-    return Weights(named, updates)
+        pairs[name] = LowRank(a, b)
+    return Weights(named, updates | _packed(pairs))
 
 
-def _tensor(name: str, values: Array) -> Tensor:
-    return from_array(name, np.array(values, np.float32, order="C"))
+def _packed(pairs: Mapping[str, LowRank]) -> dict[str, LowRank]:
+    """Tensors that lie together in one array. Hundreds of small arrays would be slower to read."""
+    memory = np.empty(sum(a.size + b.size for a, b in pairs.values()) + CACHE_LINE // 4, np.float32)
+    free = memory[-memory.ctypes.data % CACHE_LINE // 4 :]
+
+    def tensor(name: str, values: Array) -> Tensor:
+        nonlocal free
+        place, free = free[: values.size].reshape(values.shape), free[values.size :]
+        place[...] = values
+        return from_array(name, place)
+
+    return {
+        name: LowRank(tensor(f"{name}.lora_a", a), tensor(f"{name}.lora_b", b))
+        for name, (a, b) in pairs.items()
+    }
 
 
 def _by_matrix(updates: Mapping[str, LowRank], config: Config) -> dict[str, LowRank]:

@@ -10,7 +10,7 @@ from llamalab.backends.cpu import attention, caches, deltanet, experts, kernels,
 from llamalab.backends.cpu.decoders import IN_INTEGERS, PLAIN, SHORT_GROUPS
 from llamalab.backends.cpu.hardware import DOT_ROWS, MULTIPLIES_PAIRS, PANEL
 from llamalab.backends.cpu.jobs import JobList
-from llamalab.backends.cpu.matmul import kernels_for
+from llamalab.backends.cpu.matmul import NARROW, kernels_for, narrow_matvec_for
 from llamalab.backends.cpu.panel_attention import PANEL_SLOTS, panel_attention
 from llamalab.backends.cpu.panel_matmul import PATCH_COLUMNS, PATCH_ROWS, make_panels, matmul_for
 from llamalab.backends.cpu.sinks import GROUP, round_activations
@@ -86,7 +86,13 @@ class Lowering(JobList):
         cost, streaming = tokens * outputs * inputs, self.streaming_tasks(outputs * inputs)
         is_rounded = MULTIPLIES_PAIRS and self.rounds_for(weight)  # if it comes to panels
         args: tuple[Any, ...]
-        if tokens in chosen.matvecs and (ready := self.for_matvec(x, weight)) is not None:
+        if weight.type == "F32":  # a thin matrix of floats takes long enough to read to be worth sharing
+            streaming = max(streaming, min(weight.nbytes // SHORTEST_TASK, self.threads))
+        if tokens == 1 and weight.type == "F32" and inputs in NARROW:
+            self.job(
+                narrow_matvec_for(inputs), out, x, weight, outputs, tasks=streaming, cost=cost, streams=weight
+            )
+        elif tokens in chosen.matvecs and (ready := self.for_matvec(x, weight)) is not None:
             args = out, ready, weight, outputs, inputs
             self.job(chosen.matvecs[tokens], *args, tasks=streaming, cost=cost, streams=weight)
         elif tokens <= (FEW_ROUNDED if is_rounded else FEW_TOKENS):

@@ -8,19 +8,34 @@ more through a decoded copy of some rows, by `grouped_matmul`. Many tokens go th
 import functools
 from typing import NamedTuple
 
-from numba import uint8
+from numba import float32, uint8
 
 from llamalab._interrupts import uninterrupted
 from llamalab.backends.cpu.compiling import Bytes, Floats, Integers, Kernel, Task, helper, share
 from llamalab.backends.cpu.decoders import DECODERS, IN_INTEGERS, PLAIN, block_size, row_decoder
 from llamalab.backends.cpu.hardware import DOT_ROWS
-from llamalab.backends.cpu.memory import in_memory, padded, pointer_to, prefetch, prefetch_stream
+from llamalab.backends.cpu.memory import in_memory, load, padded, pointer_to, prefetch, prefetch_stream
 from llamalab.backends.cpu.rows import copy, dot
 from llamalab.backends.cpu.simd import total
 from llamalab.backends.cpu.sinks import GROUP, Copy, Dot, Sink, new_dot, new_integer_dot
 from llamalab.backends.cpu.tiles import four_dots_of, four_rows
 
 LOOK_AHEAD = 1024  # bytes
+NARROW = (4, 8, 16)  # the usual ranks of an adapter that are less than one group of weights
+
+
+@functools.cache
+def narrow_matvec_for(inputs: int) -> Kernel:
+    """For one token and an F32 matrix whose rows each fit in one vector, as an adapter's B does."""
+
+    def narrow_matvec(task: Task, out: Floats, x: Floats, weight: Floats, outputs: int) -> None:
+        first, last = share(task, outputs)
+        values = load(x, float32, inputs)
+        for row in range(first, last):
+            prefetch(weight + row * inputs + LOOK_AHEAD)
+            out[row] = total(load(weight + row * inputs, float32, inputs) * values)
+
+    return Kernel(narrow_matvec, str(inputs))
 
 
 class FormatKernels(NamedTuple):

@@ -122,6 +122,13 @@ def test_mixing_heads_of_any_size(head_size):
     np.testing.assert_allclose(OPS.attention_mix(weights, values), wanted, atol=1e-5)
 
 
+@pytest.mark.parametrize("rank", [4, 8, 16])
+def test_one_token_and_rows_as_narrow_as_an_adapters(rank):
+    x, matrix = normal(1, rank), normal(2053, rank)
+    ours = OPS.matmul(x, Tensor("b", matrix.shape, "F32", 0, matrix.view(np.uint8).ravel()))
+    np.testing.assert_allclose(ours, x @ matrix.T, atol=1e-5)
+
+
 def test_a_task_of_many_patches():
     weight, values = random_matrix("F16", 1000, 300)
     x = normal(50, 300)
