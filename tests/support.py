@@ -163,6 +163,18 @@ def altered(folder, name="llama2", metadata=None, tensors=None):
     return write_gguf(folder / f"altered-{len(list(folder.iterdir()))}.gguf", *parts)
 
 
+def in_other_pairing(model, to):
+    """A twin with the rows of q and k as a converter that is wrong about RoPE's pairs would leave them."""
+    half, changed = model.config.head_size // 2, {}
+    split = (half, 2) if to == "half" else (2, half)
+    for index, block in enumerate(model.weights.blocks):
+        for name in "attn_q", "attn_k":
+            matrix = getattr(block, name).weight.to_float32()
+            heads = matrix.reshape(-1, *split, matrix.shape[1])
+            changed[f"blk.{index}.{name}.weight"] = heads.swapaxes(1, 2).reshape(matrix.shape)
+    return model.with_weights(changed)
+
+
 def python(*arguments, env=None, **options):
     """Run Python in a process of its own."""
     environment = os.environ | {"PYTHONIOENCODING": "utf-8"} | (env or {})

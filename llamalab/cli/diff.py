@@ -1,6 +1,7 @@
-"""Sum up how two GGUF files differ: keys, types, and the tensors whose values moved most."""
+"""Sum up how two models differ, and tell quantisation noise from a fault in the second."""
 
 import argparse
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,15 +9,22 @@ from llamalab._display import printable, progress, size_text, text_table
 from llamalab._errors import LlamalabError
 from llamalab.files.folding import fold
 from llamalab.files.reader import GGUFFile, bits_per_weight, open_gguf
+from llamalab.measure.diagnosis import diagnose
 from llamalab.measure.differences import changed_keys, movement, types_by_group
+from llamalab.measure.findings import Finding
 from llamalab.sources.locating import gguf_path
 
 MOST_ROWS = 6  # in each part, so that all of them fit on one screen
+WIDTH = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", help="a GGUF file, or anything else that names a model")
-    parser.add_argument("b", metavar="B", help="the one to compare with it")
+    parser.add_argument(
+        "a",
+        metavar="A",
+        help="the model that you trust: a checkpoint's folder, a GGUF file or an hf:// address",
+    )
+    parser.add_argument("b", metavar="B", help="the one to check against it, likewise")
     parser.add_argument("--all", action="store_true", help=f"do not stop after {MOST_ROWS} rows of a kind")
 
 
@@ -58,6 +66,18 @@ def execute(arguments: argparse.Namespace) -> None:
         print(f"\n{same} of the {len(pairs)} tensors with the same name and shape have the same values.")
     if unread:
         print(printable(f"{len(unread)} could not be compared. {unread[0]}"))
+    _print_findings(diagnose(a, b, {old.name: change for change, old, _ in moved}))
+
+
+def _print_findings(findings: list[Finding]) -> None:
+    if not findings:
+        return
+    print()
+    for subject, verdict, text in findings:
+        label = f"{subject:15}{verdict:7}"
+        print(textwrap.fill(printable(text), WIDTH, initial_indent=label, subsequent_indent=" " * len(label)))
+    faults = [finding.subject for finding in findings if finding.verdict == "FAULT"]
+    print(f"\nB is not faithful to A in: {', '.join(faults)}." if faults else "\nNo fault was found.")
 
 
 def _totals(file: GGUFFile) -> list[str]:

@@ -28,7 +28,7 @@ def changed_keys(a: GGUFFile, b: GGUFFile) -> Iterator[tuple[str, str, str]]:
     for key in a.metadata | b.metadata:
         one, other = a.metadata.get(key), b.metadata.get(key)
         if not _equal(one, other):
-            yield key, *_contrast(one, other)
+            yield key, *contrast(one, other)
         elif types[0][key] != types[1][key]:
             yield key, f"{_short(one)} as {types[0][key]}", f"{_short(other)} as {types[1][key]}"
 
@@ -37,12 +37,12 @@ def _equal(one: Any, other: Any) -> bool:
     return one == other or repr(one) == repr(other)  # NaN is not equal to itself
 
 
-def _contrast(one: Any, other: Any) -> tuple[str, str]:
+def contrast(one: Any, other: Any) -> tuple[str, str]:
     if isinstance(one, list) and isinstance(other, list):
         places = [index for index, pair in enumerate(zip(one, other, strict=False)) if not _equal(*pair)]
         if places and len(one) == len(other):
             more = f" and {len(places) - 1:,} more" if places[1:] else ""
-            first, second = _contrast(one[places[0]], other[places[0]])
+            first, second = contrast(one[places[0]], other[places[0]])
             return f"[{places[0]}] {first}", f"[{places[0]}] {second}{more}"
     if isinstance(one, str) and isinstance(other, str) and max(len(repr(one)), len(repr(other))) > WIDTH:
         shared = sum(1 for _ in takewhile(bool, map(str.__eq__, one, other)))

@@ -10,15 +10,17 @@ import numpy as np
 
 from llamalab._display import printable
 from llamalab._errors import LlamalabError, brief, number
+from llamalab.model.tracing import Trace
 
 Activations = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 TOLERANCE = 1e-4
 # These are (heads, tokens, seen), and each has its value for a key that the token cannot see.
 BY_HEAD = {"attn_scores": -np.inf, "attn_weights": 0.0}
 PAIRED = ("q", "k", "q_norm", "k_norm", "q_rope", "k_rope")  # RoPE turns their values two by two
+BEFORE_ROPE = ("embed", "cos", "sin", "attn_norm", "v", "q", "k", "q_norm", "k_norm")
 ORDERING = (
-    "the values differ only by Hugging Face's ordering, in which RoPE pairs value j of a head with "
-    "j + head_size / 2, where a Llama's GGUF file has the two side by side"
+    "Hugging Face's ordering, in which RoPE pairs value j of a head with j + head_size / 2, where a Llama's "
+    "GGUF file has the two side by side"
 )
 
 
@@ -31,22 +33,17 @@ class Comparison:
     _rows: dict[str, tuple[np.ndarray, np.ndarray]]  # healthy and suspect, each (tokens, values)
     _misshapen: dict[str, str]
     _unmatched: list[str]
-    _reordered: dict[str, np.ndarray]  # the distances of q and k, with their pairs in the other order
+    _reordered: bool  # the suspect's q and k have been put into the healthy side's order
+    _in_other_pairing: frozenset[str]  # the values that would be much closer in that order, and should not be
+    _may_be_unpermuted: bool  # PyTorch's hooks give q and k in the order of a Llama's GGUF file
 
     @property
     def first(self) -> tuple[str, int] | None:
         """The earliest name that is out of tolerance, and its earliest such token."""
-        return self._first_of(self.distances)
-
-    def _first_of(self, by_name: dict[str, np.ndarray]) -> tuple[str, int] | None:
-        for name, distances in by_name.items():
+        for name, distances in self.distances.items():
             if (wrong := distances > self.tolerance).any():
                 return name, int(wrong.argmax())
         return None
-
-    def _only_reordered(self, name: str) -> bool:
-        fits = name in self._reordered and self._reordered[name].max() <= self.tolerance
-        return bool(fits and self.distances[name].max() > self.tolerance)
 
     def __repr__(self) -> str:
         names = list(self.distances)
@@ -60,15 +57,32 @@ class Comparison:
             text = f"The first divergence is in {name}, at token {token}: {self._finding(name, token)}."
             if index := names.index(name):
                 text += f" Everything up to {names[index - 1]} agrees."
-            if self._only_reordered(name):
-                rest = self._first_of(
-                    {n: d for n, d in self.distances.items() if not self._only_reordered(n)}
-                )
-                verdict = f"the first is in {rest[0]}, at token {rest[1]}" if rest else "everything agrees"
-                text += f" That ordering does not change attention. Apart from it, {verdict}."
+        if self._reordered:
+            text += f" q and k were compared allowing for {ORDERING}."
+        if self._looks_unpermuted():
+            text += (
+                " But q and k are in the same order on both sides, and transformers has a Llama's in another "
+                "order than its GGUF file. If these hooks are transformers', the file's q and k were never "
+                "permuted, and so are in the other pairing."
+            )
         if self._unmatched:
             text += f" Not compared, as the healthy trace has no such names: {brief(self._unmatched)}."
         return printable(text)
+
+    def _looks_unpermuted(self) -> bool:
+        """q or k agrees as it is, and nothing shows that RoPE then turned the right values together."""
+        if not self._may_be_unpermuted:
+            return False
+        names = list(self.distances)
+        start = next(index for index, name in enumerate(names) if _kind(name) in PAIRED)
+        block = names[start].rpartition(".")[0]
+        for name in names[start:]:
+            is_wrong = self.distances[name] > self.tolerance
+            if name.rpartition(".")[0] != block or _kind(name) not in BEFORE_ROPE:
+                return bool(is_wrong.any() and not is_wrong[0])  # RoPE leaves the first token alone
+            if is_wrong.any():
+                return False
+        return True
 
     def _finding(self, name: str, token: int) -> str:
         healthy, suspect = self._rows[name]
@@ -81,7 +95,10 @@ class Comparison:
                 notes.append(f"the relative error is {self.distances[name][token]:.1e}")
             else:
                 notes.append(f"the row has {found} infinite or NaN values and should have {due}")
-        notes += [ORDERING] * self._only_reordered(name)
+        if name in self._in_other_pairing:
+            notes.append(
+                "q and k are in the other pairing, since each head has the same values in RoPE's other order"
+            )
         return "; ".join(notes + ([self._misshapen[name]] if name in self._misshapen else []))
 
     def _repr_html_(self) -> str:
@@ -96,37 +113,69 @@ def compare_traces(healthy: Activations, suspect: Activations, *, tolerance: flo
     """
     tolerance = number("tolerance", tolerance, above=0)
     ours, theirs = _by_name(healthy, "healthy"), _by_name(suspect, "suspect")
-    distances, rows, misshapen, reordered = {}, {}, {}, {}
+    pairings = [pairing for pairing in map(_pairing, (healthy, suspect)) if pairing]
+    # Another engine may keep a Llama's q and k as its checkpoint has them. Two files of one family must not
+    # differ like that, and the families that pair halves have the same order everywhere.
+    may_reorder = pairings in ([], ["adjacent"], ["adjacent", "half"], ["half", "adjacent"])
+    distances, rows, misshapen, in_other = {}, {}, {}, set()
+    order: int | None = None  # as the first q or k decides: 0 for the suspect's own, or one of the other two
+    is_from_pytorch = False
     for name in (name for name in ours if name in theirs):
         is_hooked = all(_is_batch_of_one(name, step, theirs[name][0]) for step in ours[name])
         right = _joined(name, [step[0] for step in ours[name]] if is_hooked else ours[name], "healthy")
         found = _joined(name, [_unbatched(name, step, right) for step in theirs[name]], "suspect")
-        rows[name] = a, b = _token_rows(name, right), _token_rows(name, found)
+        a, b = _token_rows(name, right), _token_rows(name, found)
+        with_heads = [array for array in (right, found) if array.ndim == 3 and array.shape[2] % 2 == 0]
+        if _kind(name) in PAIRED and a.shape == b.shape and with_heads:
+            orders = [b, *in_other_pairing(b, with_heads[0].shape[2])]
+            closest = _closest_order(a, orders)
+            if order is None:
+                order = closest if may_reorder else 0
+                is_from_pytorch = is_hooked or _is_batch_of_one(name, theirs[name][0], right)
+            if closest and not order:
+                in_other.add(name)
+            b = orders[order]
+        rows[name] = a, b
         distances[name] = np.full(max(len(a), len(b)), np.inf)
         if a.shape != b.shape:
             misshapen[name] = f"the shape is {found.shape} and should be {right.shape}"
         if a.shape[1] == b.shape[1]:
             both = min(len(a), len(b))
             distances[name][:both] = _distances(a[:both], b[:both])
-        with_heads = [array for array in (right, found) if array.ndim == 3 and array.shape[2] % 2 == 0]
-        if name.rpartition(".")[2] in PAIRED and a.shape == b.shape and with_heads:
-            reordered[name] = _in_other_order(a, b, with_heads[0].shape[2])
     if not distances:
         raise LlamalabError(
             f"The traces have no name in common. The healthy one has {brief(list(ours))}, "
             f"and the suspect has {brief(list(theirs))}."
         )
     unmatched = [name for name in theirs if name not in ours]
-    return Comparison(distances, tolerance, rows, misshapen, unmatched, reordered)
+    may_be_unpermuted = pairings == ["adjacent"] and is_from_pytorch and not order
+    return Comparison(
+        distances, tolerance, rows, misshapen, unmatched, bool(order), frozenset(in_other), may_be_unpermuted
+    )
 
 
-def _in_other_order(healthy: np.ndarray, suspect: np.ndarray, head_size: int) -> np.ndarray:
-    """The distances with each head's halves interleaved, or the reverse: either side may be PyTorch's."""
-    both_ways = [
-        _distances(healthy, suspect.reshape(-1, *split).swapaxes(1, 2).reshape(suspect.shape))
-        for split in ((2, head_size // 2), (head_size // 2, 2))
-    ]
-    return min(both_ways, key=np.max)
+def in_other_pairing(values: np.ndarray, head_size: int) -> list[np.ndarray]:
+    """The values with each head's halves interleaved, and the reverse. Heads lie along the last axis."""
+    splits = (2, head_size // 2), (head_size // 2, 2)
+    return [values.reshape(-1, *split).swapaxes(1, 2).reshape(values.shape) for split in splits]
+
+
+def _closest_order(healthy: np.ndarray, orders: list[np.ndarray]) -> int:
+    """The first order, unless another is closer by far more than noise could make it."""
+    typical = [np.median(_distances(healthy, rows)) for rows in orders]
+    best = int(np.argmin(typical))
+    return best if typical[best] < typical[0] / 2 else 0
+
+
+def _pairing(trace: Any) -> str | None:
+    """Only a model's own trace knows it."""
+    first = trace[0] if isinstance(trace, list | tuple) and trace else trace
+    return first._pairing if isinstance(first, Trace) else None
+
+
+def _kind(name: str) -> str:
+    """Such as "q", for "blk.3.q"."""
+    return name.rpartition(".")[2]
 
 
 def _distances(healthy: np.ndarray, suspect: np.ndarray) -> np.ndarray:
@@ -162,19 +211,19 @@ def _by_name(trace: Any, side: str) -> dict[str, list[np.ndarray]]:
 
 
 def _hidden_value(name: str, array: np.ndarray) -> float | None:
-    return BY_HEAD.get(name.rpartition(".")[2]) if array.ndim == 3 else None
+    return BY_HEAD.get(_kind(name)) if array.ndim == 3 else None
 
 
 def _is_batch_of_one(name: str, array: np.ndarray, like: np.ndarray) -> bool:
     """Whether it is (1, tokens, ...), as PyTorch's hooks give it, with rows as wide as those of `like`."""
-    if name.rpartition(".")[2] in BY_HEAD:
+    if _kind(name) in BY_HEAD:
         return array.ndim == 4 and len(array) == 1
     return array.ndim > 2 and len(array) == 1 and math.prod(array.shape[2:]) == math.prod(like.shape[1:])
 
 
 def _unbatched(name: str, array: np.ndarray, like: np.ndarray) -> np.ndarray:
     """Many engines have a first axis for a batch of texts, and keep the heads joined."""
-    if _is_batch_of_one(name, array, like) and name.rpartition(".")[2] not in BY_HEAD:
+    if _is_batch_of_one(name, array, like) and _kind(name) not in BY_HEAD:
         return array[0].reshape(-1, *like.shape[1:]) if array[0].ndim < like.ndim else array[0]
     is_one_token = array.ndim == 3 and math.prod(array.shape[1:]) == math.prod(like.shape[1:])  # by head
     return array[0] if array.ndim == like.ndim + 1 and len(array) == 1 and not is_one_token else array

@@ -13,6 +13,7 @@ from llamalab._errors import LlamalabError, brief, whole_number
 from llamalab.backends.contract import Backend
 from llamalab.backends.operations import Value
 from llamalab.backends.scores import kl_divergences
+from llamalab.files.reader import GGUFFile
 from llamalab.model.checks import check_length
 from llamalab.model.config import Config
 from llamalab.model.model import Ids, Model, engine_of
@@ -208,8 +209,8 @@ def _shared_ids(models: Sequence[Model], text: Any) -> np.ndarray:
             raise LlamalabError(f"Expected a model from llamalab.load, not {brief(model)}.")
     reference = models[0]
     for other in models[1:]:
-        if other.config.vocabulary != reference.config.vocabulary or _spellings(other) != _spellings(
-            reference
+        if other.config.vocabulary != reference.config.vocabulary or spellings(other.file) != spellings(
+            reference.file
         ):
             raise LlamalabError(
                 f"{reference.file.path.name} and {other.file.path.name} have different vocabularies, so "
@@ -221,9 +222,9 @@ def _shared_ids(models: Sequence[Model], text: Any) -> np.ndarray:
     return ids
 
 
-def _spellings(model: Model) -> dict[int, str]:
+def spellings(file: GGUFFile) -> dict[int, str]:
     """Without the unused tokens that pad a vocabulary, which each converter names in its own way."""
-    tokens, types = (model.file.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
+    tokens, types = (file.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
     tokens, types = (values if isinstance(values, list) else [] for values in (tokens, types))
     pairs = enumerate(zip_longest(tokens, types))
     return {i: token for i, (token, kind) in pairs if not is_padding(str(token), kind)}

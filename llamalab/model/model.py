@@ -141,7 +141,8 @@ class Model:
         """
         piece = checked_piece(self._engine, ids, cache, positions)
         engine = self._engine if edits is None else self._engine.with_edits(edits)
-        return Trace(engine.trace(piece, kept_names(keep, engine.named_values)))
+        pairing = self.config.pairing if self.config.use_rope else None
+        return Trace(engine.trace(piece, kept_names(keep, engine.named_values)), pairing)
 
     # Twins: each shares all that it does not change, and can use the same caches.
 

@@ -6,14 +6,16 @@ from typing import Any
 
 from llamalab._display import html_table, size_text
 from llamalab._errors import LlamalabError, brief
+from llamalab.backends.operations import Pairing
 from llamalab.files.blocks import Array
 
 
 class Trace(Mapping[str, Array]):
     """NumPy arrays by name, in the order in which they were computed."""
 
-    def __init__(self, arrays: dict[str, Array]) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: dict[str, Array], pairing: Pairing | None = None) -> None:
+        """`pairing` says how RoPE pairs the values of q and k, for comparing them with another engine's."""
+        self._arrays, self._pairing = arrays, pairing
 
     def __getitem__(self, name: str) -> Array:
         return self._arrays[name]

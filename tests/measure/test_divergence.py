@@ -1,10 +1,11 @@
+from fnmatch import fnmatchcase
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from safetensors.numpy import load_file
 
 from llamalab import measure
-from tests.support import DATA, TINY, refused, tiny
+from tests.support import DATA, TINY, in_other_pairing, refused, tiny
 
 IDS = [5, 9, 2, 7, 3]
 
@@ -60,19 +61,44 @@ def test_either_side_may_come_from_pytorchs_hooks(pieces):
     assert first(ours, hooked) == first(hooked, ours) == ("blk.0.v", sum(pieces) - 1)
 
 
-def test_hugging_faces_ordering_of_q_and_k_is_recognised():
-    """Their q and k come from the checkpoint itself, and ours from llama.cpp's conversion of it."""
-    ours = tiny("mistral").trace(IDS, keep=["blk.0.attn_norm", "blk.0.[qkv]"])
-    stored = load_file(DATA / "safetensors/mistral/model.safetensors")
-    matrices = {x: stored[f"model.layers.0.self_attn.{x}_proj.weight"].astype(np.float32) for x in "qkv"}
-    theirs = {f"blk.0.{x}": ours["blk.0.attn_norm"][None] @ matrix.T for x, matrix in matrices.items()}
+def hooks(name, keep):
+    """What transformers' hooks give: see data/make_hooks.py."""
+    with np.load(DATA / "hooks.npz") as saved:
+        found = {key.partition(" ")[2]: saved[key] for key in saved if key.startswith(f"{name} ")}
+    return {key: array for key, array in found.items() if fnmatchcase(key, keep)}
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen3"])
+def test_a_healthy_file_agrees_with_transformers_hooks(name):
+    ours, theirs = tiny(name).trace(IDS), hooks(name, "*")
     for sides in ((ours, theirs), (theirs, ours)):
-        text = repr(measure.compare_traces(*sides))
-        assert "only by Hugging Face's ordering" in text and "everything agrees" in text
-    theirs["blk.0.k"][0, 3] *= 2
-    assert "the first is in blk.0.k" in repr(measure.compare_traces(ours, theirs))
-    theirs["blk.0.q"][0, 3] *= 2
-    assert "ordering" not in repr(measure.compare_traces(ours, theirs))
+        comparison = measure.compare_traces(*sides)
+        assert comparison.first is None and "pairing" not in repr(comparison)
+        assert ("Hugging Face's ordering" in repr(comparison)) == (name == "mistral")
+    theirs["blk.1.k"][0, 3] *= 2
+    assert first(ours, theirs) == ("blk.1.k", 3)
+
+
+@pytest.mark.parametrize("keep", ["*", "blk.0.[qkv]", "blk.*.[qk]"])
+def test_a_llama_that_was_never_permuted_is_not_cleared(keep):
+    healthy = tiny("mistral")
+    broken = in_other_pairing(healthy, to="half").trace(IDS)
+    for sides in ((broken, hooks("mistral", keep)), (hooks("mistral", keep), broken)):
+        assert "never permuted" in repr(measure.compare_traces(*sides))
+    comparison = measure.compare_traces(healthy.trace(IDS, keep=keep), broken)
+    assert comparison.first == ("blk.0.q", 0) and "in the other pairing" in repr(comparison)
+
+
+def test_a_family_that_needs_no_permutation_is_blamed_for_one():
+    comparison = measure.compare_traces(
+        hooks("qwen3", "*"), in_other_pairing(tiny("qwen3"), to="adjacent").trace(IDS)
+    )
+    assert comparison.first == ("blk.0.q", 0) and "in the other pairing" in repr(comparison)
+
+
+def test_a_wrong_theta_is_not_taken_for_the_pairing():
+    comparison = measure.compare_traces(hooks("mistral", "*"), tiny("mistral", rope_theta=50).trace(IDS))
+    assert comparison.first == ("blk.0.attn_out", 1) and "pairing" not in repr(comparison)
 
 
 def test_odd_values_never_pass_for_agreement():

@@ -518,3 +518,8 @@ def test_an_adapter_is_downloaded_once_and_is_not_taken_for_a_model(hub, tmp_pat
         llamalab.load("hf://some/lora")
     with refused("has no file adapter_config.json"):
         lora.base().with_adapter("hf://some/shards")
+
+
+def test_diff_takes_an_address_on_either_side(hub, capsys):
+    assert main(["diff", f"hf://{DEFAULT_MODEL.repository}", "hf://some/ggufs/qwen2.gguf"]) == 0
+    assert capsys.readouterr().out.endswith("No fault was found.\n")
