@@ -74,10 +74,14 @@ def _print_findings(findings: list[Finding]) -> None:
         return
     print()
     for subject, verdict, text in findings:
-        label = f"{subject:15}{verdict:7}"
+        label = f"{subject:15}{verdict:9}"
         print(textwrap.fill(printable(text), WIDTH, initial_indent=label, subsequent_indent=" " * len(label)))
-    faults = [finding.subject for finding in findings if finding.verdict == "FAULT"]
-    print(f"\nB is not faithful to A in: {', '.join(faults)}." if faults else "\nNo fault was found.")
+    if faults := [finding.subject for finding in findings if finding.verdict == "FAULT"]:
+        print(f"\nB is not faithful to A in: {', '.join(faults)}.")
+    elif any(finding.verdict == "skipped" for finding in findings):
+        print("\nNo fault was found in what could be compared.")
+    else:
+        print("\nNo fault was found.")
 
 
 def _totals(file: GGUFFile) -> list[str]:

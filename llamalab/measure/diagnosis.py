@@ -63,7 +63,7 @@ def diagnose(a: GGUFFile, b: GGUFFile, moved: Mapping[str, Movement]) -> list[Fi
                 findings.append(finding)  # one by one, so that an error keeps those before it
         except LlamalabError as error:
             if findings:
-                findings.append(Finding("activations", "note", f"Not compared. {error}"))
+                findings.append(Finding("activations", "skipped", str(error)))
     return findings
 
 
@@ -164,13 +164,13 @@ def _rope_problem(a: rope.Settings, b: rope.Settings) -> str | None:
 def most_rounding(type_name: str) -> float:
     """A generous bound on the relative error of a whole tensor that was rounded to this type.
 
-    Each bit halves the error. Plain rounding to Q4_0 moves a matrix by about 9%, and calibration by more,
-    since it trades error in the weights for error in the outputs. Rows in the wrong order move it by 140%.
+    Each bit halves the error. Plain rounding to Q4_0 moves a matrix by about 10%. Calibration moves some by
+    twice as much, to get less error in their outputs. Rows in the wrong order move a matrix by about 140%.
     """
     if type_name in FLOAT_ROUNDING:
         return FLOAT_ROUNDING[type_name]
     weights, nbytes = BLOCKS[type_name]
-    return min(8 * 2 ** (-8 * nbytes / weights), 0.8)
+    return min(10 * 2 ** (-8 * nbytes / weights), 0.8)
 
 
 def _weights(

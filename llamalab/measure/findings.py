@@ -5,5 +5,5 @@ from typing import Literal, NamedTuple
 
 class Finding(NamedTuple):
     subject: str
-    verdict: Literal["ok", "note", "FAULT"]  # a fault makes B behave otherwise than A, beyond rounding
+    verdict: Literal["ok", "note", "skipped", "FAULT"]  # a fault is a difference beyond rounding
     text: str

@@ -53,7 +53,7 @@ def tokenizer_findings(a: GGUFFile, b: GGUFFile) -> list[Finding]:
         one, other = (Side(file, read_tokenizer(Metadata(file.metadata, file.path.name))) for file in (a, b))
         return [_token_ids(one, other), _chat_template(one, other), _stop_tokens(one, other)]
     except LlamalabError as error:
-        return [Finding("token ids", "note", f"Not compared. {error}")]
+        return [Finding("token ids", "skipped", str(error))]
 
 
 def _token_ids(a: Side, b: Side) -> Finding:

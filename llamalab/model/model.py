@@ -15,6 +15,7 @@ from llamalab.backends.operations import Value
 from llamalab.files.blocks import Array
 from llamalab.files.metadata import Metadata
 from llamalab.files.reader import GGUFFile
+from llamalab.files.tensor import Tensor
 from llamalab.generation.choosing import LogitsProcessor
 from llamalab.generation.replies import many_replies, stream_reply, to_the_end
 from llamalab.generation.request import Settings
@@ -159,7 +160,7 @@ class Model:
         """
         return self._twin(self._engine.with_edits(edits))
 
-    def with_weights(self, arrays: Mapping[str, np.ndarray]) -> "Model":
+    def with_weights(self, arrays: Mapping[str, np.ndarray | Tensor]) -> "Model":
         """A twin that has copies of these arrays in place of the weights with their GGUF names."""
         named = read_arrays(arrays, self.config, by_name(self.weights))
         return self._twin_with(Weights(named, adapters_of(self.weights)))

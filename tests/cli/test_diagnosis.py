@@ -20,7 +20,7 @@ def diff(capsys):
         """Each subject's verdict and text."""
         capsys.readouterr()
         assert main(["diff", str(a), str(b)]) == 0
-        shown = re.sub(r"\n {22}", " ", capsys.readouterr().out)
+        shown = re.sub(r"\n {24}", " ", capsys.readouterr().out)
         found = {m[1]: m[2] for m in re.finditer(r"^(\w+ ?\w+) {2,}((?:ok|note|FAULT) .*)", shown, re.M)}
         assert shown.endswith("No fault was found.\n") == (not faults(found))
         return found
@@ -113,6 +113,15 @@ def test_another_way_to_store_the_same_weights_is_no_fault(diff, tmp_path):
             tensors[f"{at}{name}.weight"] = None
     paths = tiny_path("mixtral"), altered(tmp_path, "mixtral", tensors=tensors)
     assert is_cleared(diff(*paths)) and is_cleared(diff(*reversed(paths)))
+
+
+def test_an_architecture_that_cannot_run_is_not_cleared(capsys, tmp_path):
+    other = str(altered(tmp_path, "qwen2", {"general.architecture": "mamba"}))
+    assert main(["diff", other, other]) == 0
+    shown = capsys.readouterr().out
+    assert re.search("activations +skipped .*'mamba'", shown) and shown.endswith(
+        "in what could be compared.\n"
+    )
 
 
 def test_a_missing_stop_token(diff, tmp_path):
