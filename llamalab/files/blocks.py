@@ -68,6 +68,22 @@ def q5_1(blocks: Bytes) -> Array:
     return _half(blocks, 0) * _five_bits(blocks[:, 4:]) + _half(blocks, 2)
 
 
+def q2_k(blocks: Bytes) -> Array:
+    """A 4-bit scale and minimum for each of 16 groups, 256 two-bit numbers, then the block's two scales."""
+    scales = _half(blocks, 80) * (blocks[:, :16] & 15)  # (blocks, 16)
+    minimums = _half(blocks, 82) * (blocks[:, :16] >> 4)
+    numbers = _unpack(blocks[:, 16:80], 2, 32).reshape(-1, 16, 16)
+    return (scales[..., None] * numbers - minimums[..., None]).reshape(-1, 256)
+
+
+def q3_k(blocks: Bytes) -> Array:
+    """The top bit and low two bits of 256 numbers that count from -4, 16 six-bit group scales, one scale."""
+    numbers = _unpack(blocks[:, 32:96], 2, 32) | (_unpack(blocks[:, :32], 1, 32) << 2)
+    steps = _unpack(blocks[:, 96:104], 4, 8) | (_unpack(blocks[:, 104:108], 2, 4) << 4)
+    scales = _half(blocks, 108) * (steps.view(np.int8) - 32)  # (blocks, 16)
+    return (scales[..., None] * (numbers.view(np.int8) - 4).reshape(-1, 16, 16)).reshape(-1, 256)
+
+
 def _scale_eight_groups(blocks: Bytes, numbers: Bytes) -> Array:
     """Q4_K and Q5_K quantise the scales too: eight 6-bit scales and eight 6-bit minimums, in 12 bytes."""
     first, second, third = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
@@ -112,9 +128,21 @@ def iq4_xs(blocks: Bytes) -> Array:
     return (scales[..., None] * levels).reshape(-1, 256)
 
 
+# MXFP4's numbers are floats of four bits: a sign, two bits of exponent and one of mantissa. These are twice
+# their values, which makes them whole.
+FP4_LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
+
+
+def mxfp4(blocks: Bytes) -> Array:
+    """One byte with the exponent of a scale that is a power of two, then 32 four-bit floats."""
+    scales = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128)
+    return scales * FP4_LEVELS[_unpack(blocks[:, 1:], 4, 16)]
+
+
 # The native formats: those that a model computes from as they lie in the file.
 DECODERS: dict[str, Callable[[Bytes], Array]] = {
     "F32": f32, "F16": f16, "BF16": bf16,
     "Q8_0": q8_0, "Q4_0": q4_0, "Q4_1": q4_1, "Q5_0": q5_0, "Q5_1": q5_1,
-    "Q4_K": q4_k, "Q5_K": q5_k, "Q6_K": q6_k, "IQ4_NL": iq4_nl, "IQ4_XS": iq4_xs,
+    "Q2_K": q2_k, "Q3_K": q3_k, "Q4_K": q4_k, "Q5_K": q5_k, "Q6_K": q6_k,
+    "IQ4_NL": iq4_nl, "IQ4_XS": iq4_xs, "MXFP4": mxfp4,
 }  # fmt: skip

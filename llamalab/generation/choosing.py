@@ -110,8 +110,9 @@ def _pick_after_processors(choosers: Sequence[Chooser], logits: Value, draws: li
     # found first, because a processor may run the model, which would overwrite `logits`.
     favourites = backend.pick(logits, GREEDY, draws)
     rows = backend.to_numpy(logits)
-    processed = np.stack(_for_each(choosers, lambda chooser, index: chooser.processed(rows[index])))
-    picks = backend.pick(processed, choosers[0].sampler, draws)
+    processed = _for_each(choosers, lambda chooser, index: chooser.processed(rows[index]))
+    stacked = np.stack(processed) if len(processed) > 1 else processed[0][None]  # one row needs no copy
+    picks = backend.pick(stacked, choosers[0].sampler, draws)
     return [
         (token, probability * math.exp(row[token] - row[best]))
         for (token, _), (best, probability), row in zip(picks, favourites, rows, strict=False)

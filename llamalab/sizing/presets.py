@@ -114,6 +114,11 @@ PRESETS = {
         "Qwen/Qwen3-0.6B", "qwen3", theta=1e6, context=40_960,
         **_sizes(28, 1024, 16, 8, 128, 3072, 151_936, tied=True),
     ),
+    "qwen3-30b-a3b": _preset(
+        "Qwen/Qwen3-30B-A3B", "qwen3_moe", theta=1e6, context=40_960,
+        num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
+        **_sizes(48, 2048, 32, 4, 128, 6144, 151_936, tied=False),
+    ),
     "qwen3.5-27b": _preset(
         "Qwen/Qwen3.5-27B", "qwen3_5_text", theta=1e7, context=262_144, linear_num_value_heads=48,
         **_sizes(64, 5120, 24, 4, 256, 17_408, 248_320, tied=False),

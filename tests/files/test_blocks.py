@@ -7,7 +7,7 @@ from llamalab.files.tensor import Tensor, expanded
 from tests.support import random_matrix
 
 
-@pytest.mark.parametrize("kind", [*DECODERS, "Q2_K", "IQ4_NL"])
+@pytest.mark.parametrize("kind", [*DECODERS, "IQ2_XXS", "TQ1_0"])
 def test_each_decoder_equals_gguf(kind):
     tensor, values = random_matrix(kind, 9, 512)
     np.testing.assert_array_equal(tensor.to_float32(), values, strict=True)

@@ -106,9 +106,9 @@ def test_an_output_bias(tmp_path, backend):
 
 
 def test_a_rare_format_is_expanded_with_a_notice(tmp_path, backend):
-    tensor, values = random_matrix("MXFP4", 320, 64)
-    rare = altered(tmp_path, tensors={"output.weight": (tensor.data.reshape(320, -1), "MXFP4")})
-    with pytest.warns(llamalab.LlamalabWarning, match=r"MXFP4.*81\.9 kB"):
+    tensor, values = random_matrix("NVFP4", 320, 64)
+    rare = altered(tmp_path, tensors={"output.weight": (tensor.data.reshape(320, -1), "NVFP4")})
+    with pytest.warns(llamalab.LlamalabWarning, match=r"NVFP4.*81\.9 kB"):
         model = llamalab.load(rare, backend=backend)
     assert distance(model.logits(IDS), tiny().trace(IDS)["output_norm"] @ values.T) < 1e-4
 

@@ -8,7 +8,7 @@ new kernel.
 import functools
 from typing import Any
 
-from numba import float32, int8, uint8, uint16
+from numba import float32, int8, int32, uint8, uint16
 
 from llamalab.backends.cpu.compiling import Bytes, helper
 from llamalab.backends.cpu.conversions import (
@@ -33,10 +33,10 @@ from llamalab.backends.cpu.sinks import (
     feed_halves,
     feed_scales,
 )
-from llamalab.files.blocks import IQ4_LEVELS
+from llamalab.files.blocks import FP4_LEVELS, IQ4_LEVELS
 from llamalab.files.tensor import BLOCKS, stored_bytes
 
-iq4_levels = constant(IQ4_LEVELS)
+iq4_levels, fp4_levels = constant(IQ4_LEVELS), constant(FP4_LEVELS)
 
 
 # The formats with no blocks: how each number is stored, and what makes float32 of a vector of them.
@@ -101,6 +101,44 @@ def q5_1(block: Bytes, sink: Sink) -> Sink:
 
 
 @helper
+def two_bits(at: Bytes, part: int) -> Vector:
+    """The `part`-th 16 of 256 two-bit numbers, as int32."""
+    packed = widen(load_weights(at + part // 8 * 32 + part % 2 * 16, uint8, 16))
+    return packed >> part // 2 % 4 * 2 & 3
+
+
+def with_16_parts(decode_part: Any) -> Any:
+    """The decoder for a K-quant in which each 16 weights have a scale of their own, and become floats."""
+
+    @helper
+    def decode(block: Bytes, sink: Sink) -> Sink:
+        for part in range(0, 16, 2):
+            sink = feed_floats(sink, join(decode_part(block, part), decode_part(block, part + 1)), None, None)
+        return sink
+
+    return decode
+
+
+@with_16_parts
+@helper
+def q2_k(block: Bytes, part: int) -> Vector:
+    scale, minimum = (
+        half(block + 80) * float32(block[part] & 15),
+        half(block + 82) * float32(block[part] >> 4),
+    )
+    return floats(two_bits(block + 16, part)) * scale - minimum
+
+
+@with_16_parts
+@helper
+def q3_k(block: Bytes, part: int) -> Vector:
+    low, top = block[96 + part % 8] >> part // 8 * 4, block[104 + part % 4] >> part // 4 * 2
+    scale = half(block + 108) * float32((low & 15 | (top & 3) << 4) - 32)
+    top_bits = widen(load_weights(block + part % 2 * 16, uint8, 16)) >> part // 2 & 1
+    return floats((two_bits(block + 32, part) | top_bits << 2) - 4) * scale
+
+
+@helper
 def scales_and_minimums(block: Bytes) -> tuple[Vector, Vector]:
     """Those of the eight groups of Q4_K or Q5_K."""
     first, second = widen(load_weights(block + 4, uint8, 4)), widen(load_weights(block + 8, uint8, 4))
@@ -154,17 +192,15 @@ def q6_k(block: Bytes, sink: Sink) -> Sink:
 
 
 @helper
-def levels(at: Bytes) -> Vector:
-    """IQ4's nibbles are indices into a table."""
+def levels(at: Bytes, table: Vector) -> Vector:
+    """The nibbles of IQ4 and MXFP4 are indices into a table."""
     packed = load_weights(at, uint8, 16)
-    return join(
-        widen_to_16(look_up(iq4_levels(), packed & 15)), widen_to_16(look_up(iq4_levels(), packed >> 4))
-    )
+    return join(widen_to_16(look_up(table, packed & 15)), widen_to_16(look_up(table, packed >> 4)))
 
 
 @helper
 def iq4_nl(block: Bytes, sink: Sink) -> Sink:
-    return feed_block(sink, levels(block + 2), half(block), (0, None))
+    return feed_block(sink, levels(block + 2, iq4_levels()), half(block), (0, None))
 
 
 @helper
@@ -172,14 +208,25 @@ def iq4_xs(block: Bytes, sink: Sink) -> Sink:
     for group in range(8):
         low, top = block[4 + group // 2] >> 4 * (group % 2), block[2 + group // 4] >> 2 * (group % 4)
         scale = half(block) * float32((low & 15 | (top & 3) << 4) - 32)
-        sink = feed_block(sink, levels(block + 8 + 16 * group), scale, (0, None))
+        sink = feed_block(sink, levels(block + 8 + 16 * group, iq4_levels()), scale, (0, None))
     return sink
 
 
-IN_FLOATS = {kind: plain(*stored) for kind, stored in PLAIN.items()} | {"Q8_0": q8_0}
+@helper
+def mxfp4(block: Bytes, sink: Sink) -> Sink:
+    exponent = int32(block[0])  # the scale is 2**(exponent - 128), which is subnormal for the two smallest
+    scale = from_bits(0x0020_0000 << exponent if exponent < 2 else (exponent - 1) << 23)
+    return feed_block(sink, levels(block + 1, fp4_levels()), scale, (0, None))
+
+
+IN_FLOATS = {kind: plain(*stored) for kind, stored in PLAIN.items()} | {
+    "Q8_0": q8_0,
+    "Q2_K": q2_k,
+    "Q3_K": q3_k,
+}
 IN_INTEGERS = {
     "Q4_0": q4_0, "Q4_1": q4_1, "Q5_0": q5_0, "Q5_1": q5_1, "Q4_K": q4_k, "Q5_K": q5_k, "Q6_K": q6_k,
-    "IQ4_NL": iq4_nl, "IQ4_XS": iq4_xs,
+    "IQ4_NL": iq4_nl, "IQ4_XS": iq4_xs, "MXFP4": mxfp4,
 }  # fmt: skip
 DECODERS = IN_FLOATS | IN_INTEGERS
 WITH_MINIMUMS = {"Q4_1", "Q5_1", "Q4_K", "Q5_K"}

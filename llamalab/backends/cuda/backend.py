@@ -14,7 +14,7 @@ from llamalab._errors import LlamalabError
 from llamalab.backends.adjustments import Adjustment
 from llamalab.backends.contract import LAST_ROWS, NO_HOOKS, Backend, Breakpoints, Forward, Hooks, Step
 from llamalab.backends.cuda import padding, scorer, stepper
-from llamalab.backends.cuda.memory import DeviceArray, Matrix, bytes_on_gpu, gpu
+from llamalab.backends.cuda.memory import DeviceArray, Matrix, Spares, bytes_on_gpu, gpu
 from llamalab.backends.cuda.picker import ANSWER_BYTES, Picker
 from llamalab.backends.cuda.program import Program, message_layout
 from llamalab.backends.layout import Layout, Span
@@ -40,6 +40,7 @@ class CudaBackend(Backend):
     def __init__(self, weights: Sequence[Tensor | Array] = (), cache_bytes: int = 0) -> None:
         """Given what the model will place, refuse now what could not be finished."""
         self.memory = gpu().name
+        self.spares = Spares(gpu().free_and_total()[1] // 32)
         nbytes = sum(bytes_on_gpu(weight) for weight in weights if isinstance(weight, Tensor))
         advice = 'Choose a smaller model, a Q4_K_M file or a smaller context, or load with backend="numba".'
         self.require_memory(nbytes + cache_bytes + WORKSPACE, "This model, with one cache,", advice)
@@ -91,12 +92,12 @@ class CudaBackend(Backend):
     # Caches
 
     def new_storage(self, nbytes: int) -> DeviceArray:
-        storage = DeviceArray((nbytes,), np.uint8)
+        storage = self.spares.take(nbytes)
         gpu().clear(storage.address, nbytes)
         return storage
 
     def copy_storage(self, span: Span, layout: Layout) -> DeviceArray:
-        copy = DeviceArray(span.storage.shape, np.uint8)
+        copy = self.spares.take(span.storage.nbytes)
         gpu().copy(copy.address, span.storage.address, copy.nbytes)
         return copy
 
@@ -117,6 +118,7 @@ class CudaBackend(Backend):
     def require_memory(self, nbytes: int, what: str, advice: str) -> None:
         if nbytes > self.free_memory():
             gc.collect()  # a model that nobody can reach any more may still be waiting for this
+            self.spares.arrays.clear()
             if nbytes > (free := self.free_memory()):
                 has = f"the {self.memory} has {size_text(free)} free"
                 raise LlamalabError(f"{what} needs {size_text(nbytes)} of memory, and {has}. {advice}")

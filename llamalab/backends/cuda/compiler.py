@@ -97,10 +97,28 @@ def to_ptx(variant: Variant) -> str:
     return cuda.compile_ptx(variant.kernel.py_func, arguments, cc=ptx.target, launch_bounds=variant.bounds)[0]
 
 
+def with_dependent_launch(text: str) -> str:
+    """Let a kernel that does not say where it must wait start early too, and wait at its very beginning.
+
+    Otherwise each small kernel would hold back the large one after it, whose weights could be on their way.
+    A kernel with a large shared array is left as it is, since its waiting blocks would keep others out.
+    """
+    if ptx.target < ptx.HOPPER or "griddepcontrol.wait" in text or ".extern .shared" in text:
+        return text
+    body = text.index("{", text.index(".entry")) + 1
+    return f"{text[:body]}\n\tgriddepcontrol.launch_dependents;\n\tgriddepcontrol.wait;{text[body:]}"
+
+
 def assemble(text: str, capability: ptx.Capability) -> bytes:
     from cuda.core import Program, ProgramOptions
 
-    options = ProgramOptions(arch="sm_{}{}".format(*capability))
+    architecture = "sm_{}{}".format(*capability)
+    if "wgmma" in text:  # which belongs to Hopper alone, and so must be asked for by name
+        text, architecture = (
+            text.replace(f".target {architecture}", f".target {architecture}a"),
+            f"{architecture}a",
+        )
+    options = ProgramOptions(arch=architecture)
     return bytes(Program(text, "ptx", options).compile("cubin").code)
 
 
@@ -127,7 +145,7 @@ def binary(variant: Variant, capability: ptx.Capability) -> Binary:
     # Numba keeps tracebacks, and a traceback keeps the variables of every caller. Were the model among those,
     # deleting it would not free the card's memory. A new thread has no callers.
     with ThreadPoolExecutor(1) as elsewhere:
-        text = elsewhere.submit(to_ptx, variant).result()
+        text = with_dependent_launch(elsewhere.submit(to_ptx, variant).result())
     made = Binary(
         re.findall(r"\.entry (\S+?)\(", text)[0], "griddepcontrol.wait" in text, assemble(text, capability)
     )
@@ -174,5 +192,8 @@ def _folder() -> Path:
 def _toolchain() -> str:
     """A digest of everything, but its constants, that decides what a kernel compiles to."""
     here = Path(__file__).parent
-    sources = [*(here / f"{name}.py" for name in ("compiler", "hardware", "ptx")), *here.glob("kernels/*.py")]
+    sources = [
+        *(here / f"{name}.py" for name in ("compiler", "hardware", "planes", "ptx")),
+        *here.glob("kernels/*.py"),
+    ]
     return digest(sources, numba.__version__, sys.modules["numba_cuda"].__version__)

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from llamalab.backends.operations import Pairing, Value
-from llamalab.backends.recording import Call, Placeholder, Recording, fuse_attention
+from llamalab.backends.recording import CALLBACK, Call, Placeholder, Recording, fuse_attention
 
 
 class Projection(NamedTuple):
@@ -157,3 +157,12 @@ def _join_neighbours(calls: list[Call]) -> Iterator[Call]:
             yield from [held] if held else []
             held = call
     yield from [held] if held else []
+
+
+def routing_values(recording: Recording) -> set[Any]:
+    """The sources of the scores by which routers choose experts, before and after any edit."""
+    sources: set[Any] = set()
+    for call in reversed(recording.calls):
+        if call.out.dtype.kind == "i" or (call.op == CALLBACK and call.out.source in sources):
+            sources.update(arg.source for arg in call.reads())
+    return sources

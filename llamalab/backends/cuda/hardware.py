@@ -13,8 +13,10 @@ import numpy as np
 from numba import cuda
 
 from llamalab.backends.cuda.ptx import (
+    HOPPER,
     OLDEST,
     SIMULATED,
+    device,
     instruction,
     pointer_arithmetic,
     pointer_from_address,
@@ -29,6 +31,9 @@ Words = Any
 
 WARP = 32
 ALIGNED = None if SIMULATED else 16  # for a shared array that is read 16 bytes at a time
+TILE_ALIGNED = (
+    None if SIMULATED else 1024
+)  # for one that a tensor core reads: its swizzle goes by the address
 
 
 # Wide loads and stores. One instruction moves up to 16 bytes, from an address that is a multiple of that.
@@ -82,21 +87,56 @@ def load_4_words(array: Words, at: int) -> tuple[int, ...]:
     return _read(array, at, 16, np.uint32)
 
 
-@instruction("st.global.v4.b32 [$0], {$1, $2, $3, $4};", takes="grrrr")
-def store_4_words(array: Words, at: int, words: tuple[int, ...]) -> None:
-    for i, word in enumerate(words):
-        array[at + i] = word
+@instruction("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];", takes="s", gives="ffff")
+def load_4_shared_floats(shared: Floats, at: int) -> tuple[float, ...]:
+    return _read(shared, at, 16, np.float32)
 
 
-@instruction("st.global.v2.f32 [$0], {$1, $2};", takes="gff")
-def store_2_floats(array: Floats, at: int, values: tuple[float, float]) -> None:
-    _read(array, at, 8, np.float32)
-    array[at], array[at + 1] = values
+def _write(array: Any, at: int, values: tuple[Any, ...]) -> None:
+    if at % len(values):
+        raise IndexError(f"A store of {len(values)} words is not aligned.")
+    for i, value in enumerate(values):
+        array[at + i] = value
+
+
+@instruction("st.shared.v4.f32 [$0], {$1, $2, $3, $4};", takes="sffff")
+def share_4_floats(shared: Floats, at: int, values: tuple[float, ...]) -> None:
+    _write(shared, at, values)
 
 
 @instruction("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", takes="srrrr")
 def share_4_words(shared: Words, at: int, words: tuple[int, ...]) -> None:
-    store_4_words(shared, at, words)
+    _write(shared, at, words)
+
+
+# Asynchronous copies, from global memory straight into shared memory. Before capability 8.0, and in the
+# simulator, a copy is done at once.
+
+
+@instruction(
+    {
+        OLDEST: "{ .reg .b32 a, b, c, d; ld.global.v4.b32 {a, b, c, d}, [$1];"
+        "st.shared.v4.b32 [$0], {a, b, c, d}; }",
+        (8, 0): "cp.async.cg.shared.global [$0], [$1], 16;",
+    },
+    takes="sg",
+)
+def start_copy(shared: Words, at: int, source: Any, source_at: int) -> None:
+    """Of 16 bytes."""
+    _write(shared, at, _read(source, source_at, 16, np.uint32))
+
+
+@instruction({OLDEST: "", (8, 0): "cp.async.commit_group;"})
+def commit_copies() -> None:
+    """Make one batch of the copies that this thread has started since the last."""
+
+
+def wait_for_copies(unfinished: int) -> Any:
+    @instruction({OLDEST: "", (8, 0): f"cp.async.wait_group {unfinished};"})
+    def wait() -> None:
+        """Wait until all this thread's batches have arrived, but for so many of the newest."""
+
+    return wait
 
 
 @pointer_from_address("float32")
@@ -169,6 +209,22 @@ def bytes_plus_128(word: int) -> tuple[float, ...]:
     return tuple(np.array([word], np.uint32).view(np.uint8) + np.float32(128))
 
 
+# The same trick in float16, where a byte fits under the top bits of 1024, and one instruction does two
+# numbers.
+@instruction(
+    "{ .reg .b32 a, b; prmt.b32 a, $2, 0x64646464, 0x4140; prmt.b32 b, $2, 0x64646464, 0x4342;"
+    "sub.f16x2 a, a, $3; sub.f16x2 b, b, $3; fma.rn.f16x2 $0, a, $4, $5; fma.rn.f16x2 $1, b, $4, $5; }",
+    takes="rrrr",
+    gives="rr",
+)
+def dequantise_to_halves(word: int, zeros: int, scales: int, minimums: int) -> tuple[int, ...]:
+    """`(1024 + byte - zero) * scale + minimum` for four bytes. The last three words have a float16 twice."""
+    zero, scale, minimum = np.array([zeros, scales, minimums], np.uint32).view(np.float16)[::2].astype(float)
+    numbers = np.array([word], np.uint32).view(np.uint8) + 1024.0
+    with np.errstate(over="ignore", invalid="ignore"):
+        return tuple(((numbers - zero) * scale + minimum).astype(np.float16).view(np.uint32))
+
+
 @instruction("cvt.rn.f32.s8 $0, $1;", takes="r", gives="f")
 def signed_byte(word: int) -> Any:
     """The lowest byte. This is the slow conversion, but it has a circuit of its own, so a few are free."""
@@ -187,6 +243,12 @@ def exp(x: float) -> Any:
     """The GPU has a circuit for 2**x, and e**x is 2**(x * log2(e))."""
     with np.errstate(over="ignore"):
         return np.exp(np.float32(x))
+
+
+@instruction("ex2.approx.ftz.f32 $0, $1;", takes="f", gives="f")
+def exp2(x: float) -> Any:
+    with np.errstate(over="ignore"):
+        return np.exp2(np.float32(x))
 
 
 @instruction("rcp.approx.ftz.f32 $0, $1;", takes="f", gives="f")
@@ -222,8 +284,26 @@ def _simulated_barrier() -> None:
     thread.syncthreads()
 
 
-# The simulator lends `cuda.syncthreads` only to the kernel's own module.
+# The simulator lends `cuda.syncthreads` and `cuda.threadIdx` only to the kernel's own module.
 barrier = _simulated_barrier if SIMULATED else cuda.syncthreads
+
+
+def _simulated_lane() -> int:
+    thread: Any = threading.current_thread()
+    return thread.thread_id % WARP
+
+
+def _lane() -> int:
+    return cuda.threadIdx.x & (WARP - 1)
+
+
+own_lane = _simulated_lane if SIMULATED else device(_lane)
+
+
+@instruction("bar.warp.sync -1;")
+def sync_warp() -> None:
+    """Wait for the warp's other lanes, and see what they have written to shared memory."""
+    _from_all_lanes(None)
 
 
 @instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", takes="fr", gives="f")
@@ -277,8 +357,60 @@ def multiply_fragments(a: tuple[int, ...], b: tuple[int, ...], sums: tuple[float
     return tuple(np.array(sums, np.float32) + product[row::8, column : column + 2].ravel())
 
 
+# Hopper's tensor cores read one of their two matrices from shared memory by themselves, and run in the
+# background. Four warps, a *warpgroup*, must issue each of these instructions together.
+
+
+@instruction({OLDEST: "", HOPPER: "fence.proxy.async.shared::cta;"})
+def show_to_tensor_cores() -> None:
+    """Follows this thread's writes to a tile, before the barrier after which the tile is used."""
+
+
+@instruction("wgmma.fence.sync.aligned;")
+def begin_tile_products() -> None:
+    """Follows the writes to any registers that the next products will use."""
+
+
+@instruction("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;")
+def end_tile_products() -> None:
+    """Wait until the products are done."""
+
+
+def multiply_tile(columns: int, lines: int, transposed: bool) -> Any:
+    """`multiply_fragments` for `columns / 8` matrices b at once, which lie in a tile of so many `lines`.
+
+    kernels/tensor_cores.py describes a tile. Its lines are the columns of b, or if `transposed`, its rows.
+    """
+    count = columns // 2  # of a lane's sums
+    sums, a = (", ".join(f"${i}" for i in some) for some in (range(count), range(count, count + 4)))
+    # A *descriptor* has the address, and the distances to the next panel and to the next eight lines, all in
+    # units of 16 bytes. Its top bits say that the tile is swizzled.
+    text = (
+        "{ .reg .b32 low; .reg .b64 descriptor; .reg .pred adds; setp.eq.b32 adds, 0, 0;"
+        f"bfe.u32 low, ${count + 4}, 4, 14; or.b32 low, low, {(8 * lines if transposed else 1) << 16};"
+        f"mov.b64 descriptor, {{low, {64 | 1 << 30}}};"
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 {{{sums}}}, {{{a}}}, descriptor, adds, "
+        f"1, 1, {int(transposed)}; }}"
+    )
+
+    @instruction(text, takes="rrrrs", updates=count)
+    def multiply(sums: Any, a: tuple[int, ...], tile: Words, at: int) -> None:
+        lane, words = _from_all_lanes(a)
+        squares = np.array(words, np.uint32).T.copy().view(np.float16).reshape(4, 8, 8).astype(np.float32)
+        rows = np.block([[squares[0], squares[2]], [squares[1], squares[3]]])[lane // 4 :: 8]
+        column, depth = np.ogrid[:columns, :16]
+        halves = 2 * at + (
+            column // 64 * 64 * lines + 64 * depth + column % 64 if transposed else 64 * column + depth
+        )
+        b = np.asarray(tile).view(np.float16)[halves ^ (halves >> 6 & 7) << 3].astype(np.float32)
+        product = (rows @ b.T).reshape(2, -1, 4, 2)[:, :, lane % 4]  # (2 rows, columns / 8, 2 columns)
+        sums += product.transpose(1, 0, 2).reshape(-1, 4)
+
+    return multiply
+
+
 # Programmatic dependent launch (PDL). From capability 9.0 on, a kernel may start while the one before it
-# still runs, and use the time to send for its weights. On older cards, and in the simulator, these three
+# still runs, and use the time to prefetch its weights. On older cards, and in the simulator, these three
 # do nothing.
 
 

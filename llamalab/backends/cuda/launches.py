@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from llamalab._integers import ceil_div
+from llamalab.backends.cuda import tuning
 from llamalab.backends.cuda.compiler import Launch
 from llamalab.backends.cuda.fusion import Projection
 from llamalab.backends.cuda.hardware import WARP
@@ -9,7 +11,7 @@ from llamalab.backends.cuda.kernels import deltanet, experts, matvec, plain
 from llamalab.backends.cuda.kernels.cache import Slots
 from llamalab.backends.cuda.kernels.projection import Geometry
 from llamalab.backends.cuda.memory import DeviceArray, Matrix
-from llamalab.backends.cuda.planes import FIELDS
+from llamalab.backends.cuda.planes import GROUP
 from llamalab.backends.layout import Store
 from llamalab.backends.operations import Pairing
 
@@ -38,52 +40,47 @@ class InCache(NamedTuple):
         return self.starts.size - 1
 
 
-def blocks(items: int, each: int) -> int:
-    return -(-items // each)
-
-
 def geometry_of(projection: Projection) -> Geometry:
     first, heights = projection.weights[0], tuple(weight.shape[-2] for weight in projection.weights)
-    return Geometry(first.type, first.shape[-1], first.row_bytes, heights, projection.gate)
+    return Geometry(first.type, first.shape[-1], heights, projection.gate)
 
 
-def weights_and_epilogue(projection: Projection, out: DeviceArray) -> tuple[Any, ...]:
-    """The last arguments of all three matrix kernels."""
+def matrices_of(projection: Projection) -> tuple[DeviceArray, ...]:
+    return tuple(weight.bytes for weight in projection.weights)
+
+
+def epilogue(projection: Projection, out: DeviceArray) -> tuple[Any, ...]:
+    """The last arguments of all the matrix kernels."""
     outs = tuple(array for array in (out, projection.second_out, projection.third_out) if array is not None)
-    matrices = tuple(weight.bytes for weight in projection.weights)
-    return matrices, projection.biases, projection.factor, projection.residual, outs
+    return projection.biases, projection.factor, projection.residual, outs
 
 
 def rows_of(value: DeviceArray) -> int:
     return value.size // value.shape[-1]
 
 
-def matvec_shape(geometry: Geometry) -> tuple[int, int, int]:
-    """A block's rows and threads, and their registers. F16 and F32 get the same, and so add in one order."""
-    turns = blocks(geometry.inputs, 8 * WARP)  # that one warp would need
-    if geometry.type not in FIELDS:
-        return 4, WARP * min(turns, 16), 64
-    if sum(geometry.heights) < (2048 if turns > 16 else 4096):
-        return 4, WARP * min(turns, 8), 64
-    # Unpacking keeps the threads busy here, so give each more to do before it has to add up.
-    registers = 64 if turns <= 8 or geometry.type == "Q8_0" else 80 if turns <= 16 else 128
-    return 8, WARP * min(turns, 8), registers
-
-
 def matvec_launch(projection: Projection, out: DeviceArray) -> Launch:
     geometry, (x, _, chosen, norm, eps, *_) = geometry_of(projection), projection
-    rows, threads, registers = matvec_shape(geometry)
-    grid = sum(geometry.blocks(rows)), rows_of(out)
-    args = x, norm, eps, chosen, rows_of(out) // rows_of(x), *weights_and_epilogue(projection, out)
-    return Launch(matvec.matvec(geometry, rows, threads), grid, (threads,), args, registers)
+    warps, registers = tuning.streaming_block(geometry, 1 if chosen is None else chosen.shape[1])
+    grid = sum(geometry.blocks(1)), rows_of(out)
+    args = (
+        x,
+        norm,
+        eps,
+        chosen,
+        rows_of(out) // rows_of(x),
+        matrices_of(projection),
+        *epilogue(projection, out),
+    )
+    return Launch(matvec.matvec(geometry, warps), grid, (WARP * warps,), args, registers)
 
 
 def _for_each_value(kernel: Any, out: DeviceArray, *args: Any) -> Launches:
-    return [Launch(kernel, (blocks(out.size, THREADS),), (THREADS,), (*args, out, out.size))]
+    return [Launch(kernel, (ceil_div(out.size, THREADS),), (THREADS,), (*args, out, out.size))]
 
 
 def _for_each_row(kernel: Any, out: DeviceArray, *args: Any, most_warps: int = 16) -> Launches:
-    warps = min(blocks(out.shape[-1], 4 * WARP), most_warps)
+    warps = min(ceil_div(out.shape[-1], 4 * WARP), most_warps)
     return [Launch(kernel, (rows_of(out),), (WARP * warps,), (*args, out, out.shape[-1]))]
 
 
@@ -94,14 +91,14 @@ class Plain:
 
     def embed(self, out: DeviceArray, table: Matrix, ids: DeviceArray) -> Launches:
         tokens, dim = out.shape
-        args = table.bytes, table.row_bytes, ids, out, dim
-        return [Launch(plain.embed(table.type), (blocks(dim, 8 * WARP), tokens), (WARP,), args)]
+        grid = ceil_div(dim, GROUP * WARP), tokens
+        return [Launch(plain.embed(table.type, dim), grid, (WARP,), (table.bytes, ids, out))]
 
     def rmsnorm(self, out: DeviceArray, x: DeviceArray, weight: DeviceArray, eps: float) -> Launches:
         return _for_each_row(plain.rmsnorm, out, x, weight, float(eps))
 
     def matmul(self, out: DeviceArray, x: DeviceArray, weight: Matrix) -> Launches:
-        """A matvec for each token: slower than the tensor cores, but a trace gets all of float32's digits."""
+        """A matvec for each token. fused_launches.py has faster ways for many tokens."""
         return [matvec_launch(Projection(x, (weight,)), out)]
 
     def add(self, out: DeviceArray, x: DeviceArray, y: DeviceArray) -> Launches:
@@ -176,7 +173,7 @@ class Plain:
 
     def top_k(self, out: DeviceArray, scores: DeviceArray, k: int) -> Launches:
         args = scores, scores.shape[1], int(k), out, scores.size
-        return [Launch(experts.top_k, (blocks(scores.size, THREADS),), (THREADS,), args)]
+        return [Launch(experts.top_k, (ceil_div(scores.size, THREADS),), (THREADS,), args)]
 
     def expert_shares(self, out: DeviceArray, scores: DeviceArray, chosen: DeviceArray) -> Launches:
         return _for_each_value(experts.expert_shares, out, scores, chosen, scores.shape[-1], chosen.shape[-1])
@@ -193,8 +190,8 @@ class Plain:
 
     def convolve(self, out: DeviceArray, x: DeviceArray, weight: DeviceArray, past: InCache) -> Launches:
         args = past.table, past.starts, past.store.offset, x, *weight.shape
-        grid = blocks(x.shape[1], THREADS), past.sequences
-        stripes = blocks(x.shape[0], 8 * past.sequences)
+        grid = ceil_div(x.shape[1], THREADS), past.sequences
+        stripes = ceil_div(x.shape[0], 8 * past.sequences)
         return [
             Launch(deltanet.convolve, (*grid, stripes), (THREADS,), (*args, weight, out)),
             Launch(deltanet.keep_past, grid, (THREADS,), args),
@@ -208,6 +205,6 @@ class Plain:
         beta: DeviceArray, state: InCache,
     ) -> Launches:  # fmt: skip
         _, heads, size = v.shape
-        grid = blocks(size * deltanet.TEAM, 2 * WARP), state.sequences, heads
+        grid = ceil_div(size * deltanet.TEAM, 2 * WARP), state.sequences, heads
         args = state.table, state.starts, state.store.offset, q, k, v, decay, beta, out
         return [Launch(deltanet.delta_rule(heads, k.shape[1], size), grid, (2 * WARP,), args)]

@@ -2,18 +2,22 @@
 
 import math
 import threading
+import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from llamalab._integers import ceil_div
 from llamalab.backends.cuda import planes
 from llamalab.backends.cuda.ptx import SIMULATED
 from llamalab.files.tensor import Tensor
 
 WEIGHTS_AT_A_TIME = 2**22  # bounds the host's copy while a matrix is rearranged
-UPLOADERS = 4  # Python threads. NumPy and the driver both let others run meanwhile
+UPLOADERS = 8  # Python threads. NumPy and the driver both let others run meanwhile
 _opening = threading.Lock()
 
 
@@ -99,8 +103,13 @@ class DeviceArray:
         return array
 
 
+def _strips(tensor: Tensor) -> int:
+    """Each matrix of a stack begins a strip of its own."""
+    return math.prod(tensor.shape[:-2]) * ceil_div(tensor.shape[-2], planes.STRIP)
+
+
 def bytes_on_gpu(tensor: Tensor) -> int:
-    return math.prod(tensor.shape[:-1]) * planes.row_bytes(tensor.type, tensor.shape[-1])
+    return _strips(tensor) * planes.strip_layout(tensor.type, tensor.shape[-1]).nbytes
 
 
 class Matrix:
@@ -108,17 +117,53 @@ class Matrix:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.shape, self.type = tensor, tensor.shape, tensor.type
-        height, width = math.prod(self.shape[:-1]), self.shape[-1]
-        self.row_bytes = planes.row_bytes(self.type, width)
-        self.bytes = DeviceArray((height, self.row_bytes), np.uint8)
-        rows, step = tensor.data.reshape(height, -1), max(WEIGHTS_AT_A_TIME // width, 1)
+        (height, width), strips = self.shape[-2:], _strips(tensor)
+        strip_bytes = planes.strip_layout(self.type, width).nbytes
+        self.bytes = DeviceArray((strips, strip_bytes), np.uint8)
+        rows = tensor.data.reshape(math.prod(self.shape[:-2]), height, -1)
+        if height % planes.STRIP:
+            rows = np.pad(rows, ((0, 0), (0, -height % planes.STRIP), (0, 0)))
+        by_strip = rows.reshape(strips, planes.STRIP, -1)
+        at_a_time = max(WEIGHTS_AT_A_TIME // (planes.STRIP * width), 1)
 
-        def upload(start: int) -> None:
-            some = planes.arranged(rows[start : start + step], self.type, self.row_bytes)
-            gpu().upload(self.bytes.address + start * self.row_bytes, some)
+        def upload(first: int) -> None:
+            some = by_strip[first : first + at_a_time].reshape(-1, by_strip.shape[-1])
+            gpu().upload(self.bytes.address + first * strip_bytes, planes.arranged(some, self.type, width))
 
         with ThreadPoolExecutor(UPLOADERS) as pool:
-            list(pool.map(upload, range(0, height, step)))
+            list(pool.map(upload, range(0, strips, at_a_time)))
 
     def to_numpy(self) -> np.ndarray:
         return self.tensor.to_float32()  # the file still has it, so it need not cross the bus
+
+
+class Spares:
+    """Memory that was in use a moment ago, kept for the next cache of the same size.
+
+    The driver takes longer to free and allocate a cache than a pass takes to run. All work is in one stream,
+    so memory can be handed on while the kernels that last used it are still in the queue.
+    """
+
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes = most_bytes
+        self.arrays: deque[DeviceArray] = deque()  # the newest last
+
+    def take(self, nbytes: int) -> DeviceArray:
+        """So many bytes, which come back here when their last user has gone."""
+        for _ in range(len(self.arrays)):
+            with suppress(IndexError):  # another thread may have taken the last
+                array = self.arrays.popleft()
+                if array.nbytes == nbytes:
+                    break
+                self.arrays.append(array)
+        else:
+            array = DeviceArray((nbytes,), np.uint8)
+        lent = array.view(0, array.shape)
+        weakref.finalize(lent, self._give_back, array).atexit = False
+        return lent
+
+    def _give_back(self, array: DeviceArray) -> None:
+        self.arrays.append(array)
+        with suppress(IndexError):
+            while sum(spare.nbytes for spare in self.arrays.copy()) > self.most_bytes:
+                self.arrays.popleft()

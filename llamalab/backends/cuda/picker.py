@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from llamalab._errors import LlamalabError
+from llamalab._integers import ceil_div
 from llamalab.backends.adjustments import Adjustment, set_bytes
 from llamalab.backends.cuda.compiler import Launch
 from llamalab.backends.cuda.kernels import sampling
@@ -34,7 +35,7 @@ class Picker:
     """For up to `rows` rows of logits."""
 
     def __init__(self, rows: int, vocabulary: int) -> None:
-        self.rows, self.size, self.slices = rows, vocabulary, -(-vocabulary // SLICE)
+        self.rows, self.size, self.slices = rows, vocabulary, ceil_div(vocabulary, SLICE)
         self.bests, self.tokens, self.totals = (DeviceArray((rows, self.slices)) for _ in range(3))
         self.histograms = DeviceArray((rows, self.slices, THREADS))
         self.state, self.own_state = DeviceArray((rows, 3)), DeviceArray((rows, 3))
@@ -58,7 +59,7 @@ class Picker:
 
         def find_best(logits: DeviceArray, state: DeviceArray) -> None:
             by_slice = self.bests, self.tokens, self.totals
-            add(sampling.survey, slices, logits, size, *by_slice)
+            add(sampling.reduce_slices, slices, logits, size, *by_slice)
             add(sampling.argmax, 1, *by_slice, slices, state, self.ranks, self.answers)
 
         def choose(logits: DeviceArray) -> None:

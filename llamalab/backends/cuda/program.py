@@ -17,7 +17,7 @@ import numpy as np
 from llamalab.backends.contract import Backend, Hooks, Step
 from llamalab.backends.cuda.compiler import Launch
 from llamalab.backends.cuda.fused_launches import Fused
-from llamalab.backends.cuda.fusion import Projection, fuse
+from llamalab.backends.cuda.fusion import Projection, fuse, routing_values
 from llamalab.backends.cuda.kernels.cache import COLUMNS, SLOT
 from llamalab.backends.cuda.launches import InCache
 from llamalab.backends.cuda.memory import DeviceArray, gpu
@@ -67,9 +67,7 @@ class Program:
         }
         if STARTS not in self.on_card:
             self.on_card[STARTS] = DeviceArray.of(np.arange(2, dtype=np.int64))
-        # A router's choice is all or nothing: a little rounding can change a token's experts.
-        has_router = any(call.out.dtype.kind == "i" for call in fused.calls)
-        lower = Fused(is_precise=exact or has_router)
+        self.routing, lower = routing_values(fused), Fused(exact)
         parts = [
             part if isinstance(part, Call) else list(self._lower(part, lower))
             for part in segments(fused.calls)
@@ -105,7 +103,7 @@ class Program:
         for op, args, out in calls:
             located = [*map(self._locate, args)]
             if op == "project":
-                located = [self._count(out), Projection(*located)]
+                located = [self._count(out), Projection(*located), out.source in self.routing]
             yield from getattr(lower, op)(self._locate(out), *located)
 
     def _write_message(self, step: Step) -> tuple[int, int]:

@@ -13,6 +13,7 @@ vars(np).setdefault("row_stack", np.vstack)
 SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
 Capability = tuple[int, int]
 OLDEST: Capability = (7, 5)
+HOPPER: Capability = (9, 0)
 
 target = OLDEST  # the compute capability that this process compiles for
 
@@ -51,12 +52,17 @@ def _first_item(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     return context.make_array(kind)(context, builder, value).data if hasattr(kind, "ndim") else value
 
 
-def instruction(text: str | dict[Capability, str], takes: str = "", gives: str = "") -> Callable[..., Any]:
+def instruction(
+    text: str | dict[Capability, str], takes: str = "", gives: str = "", updates: int = 0
+) -> Callable[..., Any]:
     """On a GPU, replace the decorated function with `text`. The simulator runs the function as it is.
 
     `text` may differ by the least capability that understands it. Its operands are $0, $1, ..., results
     first. `takes` and `gives` have a letter for each: f for a float32, r for 32 bits, l for 64, and g or s
     for an address in global or shared memory, which the caller gives as an array and an index.
+
+    In place of giving results, an instruction may update so many float32 of a local array, its first
+    argument.
     """
     if SIMULATED:
         return lambda twin: twin
@@ -88,10 +94,15 @@ def instruction(text: str | dict[Capability, str], takes: str = "", gives: str =
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         arguments = flatten(builder, values[0], signature.args[0])
+        array = _first_item(context, builder, *next(arguments)) if updates else None
+        updated = [builder.gep(array, [ir.IntType(32)(i)]) for i in range(updates)]
         operands = [operand(context, builder, letter, arguments) for letter in takes]
-        outputs = [context.get_value_type(kinds[letter]) for letter in gives]
-        returned = ir.LiteralStructType(outputs) if gives[1:] else outputs[0] if gives else ir.VoidType()
-        registers = [*(f"={letter}" for letter in gives), *takes.replace("g", "l").replace("s", "r")]
+        operands += [builder.load(pointer) for pointer in updated]
+        letters = gives or "f" * updates
+        outputs = [context.get_value_type(kinds[letter]) for letter in letters]
+        returned = ir.LiteralStructType(outputs) if letters[1:] else outputs[0] if letters else ir.VoidType()
+        registers = [*(f"={letter}" for letter in letters), *takes.replace("g", "l").replace("s", "r")]
+        registers += map(str, range(updates))  # these operands share the registers of the results
         assembly = ir.InlineAsm(
             ir.FunctionType(returned, [value.type for value in operands]),
             versions[max(least for least in versions if least <= target)],
@@ -99,6 +110,8 @@ def instruction(text: str | dict[Capability, str], takes: str = "", gives: str =
             side_effect=True,
         )
         out = builder.call(assembly, operands, attrs=("convergent",))
+        for i, pointer in enumerate(updated):
+            builder.store(builder.extract_value(out, i), pointer)
         if gives[1:]:
             return cgutils.pack_array(builder, [builder.extract_value(out, i) for i in range(len(gives))])
         return out if gives else context.get_dummy_value()

@@ -35,13 +35,15 @@ class Assembler(Simulator):
         key = launch.variant()
         if key not in self.done:
             self.done.add(key)
-            self.check(launch.kernel, compiler.to_ptx(key))
+            self.check(launch.kernel, compiler.with_dependent_launch(compiler.to_ptx(key)))
 
     def check(self, kernel, text):
         self.names.add(name := kernel.py_func.__name__)
         assert ".f64" not in text, f"{name} computes in float64"
         assert compiler.assemble(text, ptx.target).startswith(b"\x7fELF")
-        print(name, *sorted(set(re.findall(r"m16n8k\d+|griddepcontrol.wait", text))), flush=True)
+        print(
+            name, *sorted(set(re.findall(r"m16n8k\d+|wgmma.mma_async|griddepcontrol.wait", text))), flush=True
+        )
 
 
 def pretend(capability, device):
@@ -51,7 +53,6 @@ def pretend(capability, device):
 
 
 def main(major, minor, folder):
-    from llamalab.backends.cuda import fused_launches
     from llamalab.backends.cuda.picker import Picker
 
     pretend((int(major), int(minor)), device := Assembler())
@@ -59,14 +60,14 @@ def main(major, minor, folder):
     for op, examples in EXAMPLES.items():
         outcome(backend, op, examples[-1])
     # Equal sizes make several matrices share one kernel, and so save time.
-    sizes = dict(dim=32, ffn_dim=32, head_size=16, heads=2, kv_heads=2, vocabulary=32, biases=True)
+    sizes = dict(dim=32, ffn_dim=512, head_size=16, heads=2, kv_heads=2, vocabulary=32, biases=True)
     path = micro_model(
         Path(folder, "micro"), **MODELS["head-norms"] | sizes, metadata={"attention.sliding_window": 4}
     )
     model = llamalab.load(path, backend="cuda", cache_type="f16")
     model.logits([1])
-    with patch.object(fused_launches, "FEW_ROWS", 1):
-        model.logits([1, 2])
+    model.logits([1, 2])
+    model.logits([1] * 40)
     experts, x = backend.place(halves(3, 8, 8)), normal(2, 1, 8)
     run = backend.runner(
         lambda ops, given, *_: ops.expert_matmul(given["x"], experts, given["chosen"]), Layout([], 2)
@@ -77,7 +78,10 @@ def main(major, minor, folder):
     for launch in Picker(1, 32).launches(memory.DeviceArray((1, 32)), 1, Sampler(top_k=2), 1.5, True):
         device.launch(launch)
     logits = backend.from_numpy(normal(1, 32))
-    with patch.object(np, "isfinite"):  # nothing runs here, so the results are NaN
+    with (
+        patch.object(np, "isfinite"),
+        np.errstate(invalid="ignore"),
+    ):  # nothing runs here, so the results are NaN
         backend.score(logits, np.arange(1))
     backend.kl_divergences(logits, logits)
     arrays = cuda.types.uint16[:, ::1], cuda.types.float32[::1], cuda.types.float32[::1]

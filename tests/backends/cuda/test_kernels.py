@@ -51,14 +51,26 @@ def filled_caches(model, reference, tokens, context=40):
     return ours, theirs
 
 
-@pytest.fixture(params=["few rows", "many rows"])
+@pytest.fixture(params=["few rows", "many rows", "many rows on Hopper"])
 def either_path(request, monkeypatch):
     """The kernels for many rows are tried on a few, which is all that the simulator can bear."""
-    from llamalab.backends.cuda import fused_launches
+    from llamalab.backends.cuda import tuning
+    from llamalab.backends.cuda.kernels import skinny
 
-    if request.param == "many rows":
-        monkeypatch.setattr(fused_launches, "FEW_ROWS", 1)
-        monkeypatch.setattr(fused_launches, "matmul_tile", lambda _: fused_launches.Tile(32, 16, 16, 16, 128))
+    if request.param == "few rows":
+        return
+    by_warpgroup = request.param.endswith("Hopper")
+    if by_warpgroup and not is_simulated() and not tuning.has_warpgroups():
+        pytest.skip("needs an H100")
+    warps = 4 if by_warpgroup else 1
+    monkeypatch.setattr(skinny, "TOKENS", 1)
+    monkeypatch.setattr(tuning, "FEW_ROWS", 1)
+    monkeypatch.setattr(
+        tuning, "flash_tile", lambda shape, _: tuning.FlashTile(shape, warps, 16, 255, by_warpgroup)
+    )
+    monkeypatch.setattr(
+        tuning, "matmul_tile", lambda _, __, parts, **___: tuning.Tile(16, 4, 1, 2, 255, parts, by_warpgroup)
+    )
 
 
 @pytest.mark.parametrize("op", OPERATIONS)
@@ -68,11 +80,11 @@ def test_each_operation(op):
 
 @pytest.mark.parametrize("kind", DECODERS)
 def test_each_type_stays_as_it_is(kind):
-    backend, (tensor, values) = create("cuda"), random_matrix(kind, 2, 512)
+    backend, (tensor, values) = create("cuda"), random_matrix(kind, 8, 512)
     matrix, x = backend.place(tensor), normal(1, 512)
     assert backend.describe(matrix)[0] == kind and backend.describe(matrix)[1] <= 1.06 * tensor.nbytes
     rows = backend.ops.embed(matrix, backend.from_numpy(np.array([1]))).to_numpy()
-    assert distance(rows, values[1:]) < 1e-6
+    assert distance(rows, values[1:2]) < 1e-6
     assert distance(backend.ops.matmul(backend.from_numpy(x), matrix).to_numpy(), x @ values.T) < 1e-5
 
 
@@ -92,6 +104,7 @@ def test_a_k_quant_on_tensor_cores(either_path):
         ("multipliers", {}),
         ("q8_0", dict(cache_type="f16")),
         ("q4_0", {}),
+        ("multipliers", dict(dim=8, heads=1, head_size=64, cache_type="f16")),
         ("multipliers", dict(dim=8, heads=1, head_size=136, metadata={"rope.scaling.finetuned": False})),
     ],
 )

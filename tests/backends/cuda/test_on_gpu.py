@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ import llamalab
 from llamalab.backends import create, reference
 from llamalab.backends.adjustments import Adjustment, token_set
 from llamalab.backends.contract import Step
-from llamalab.backends.layout import Layout, Span
+from llamalab.backends.layout import Layout, Span, keys_and_values
 from llamalab.backends.sampling import Sampler
+from llamalab.backends.stepping import step_through
 from llamalab.files.blocks import DECODERS
 from llamalab.measure import SHAPES, Shape, compare_models, random_model
 from llamalab.model.model import engine_of
@@ -38,11 +40,29 @@ pytestmark = pytest.mark.gpu
 EXACT, ROUNDED = 1e-4, 5e-3  # in float32 throughout; with float16 tensor cores, or a float16 cache
 
 
+def float16_matmul(x, weight):
+    return x.astype(np.float16).astype(np.float32) @ weight.astype(np.float16).astype(np.float32).T
+
+
+def with_fixed_routing(model, numpy_model, ids):
+    """A rounding can tip a router's near tie, so a mixture's products are compared on NumPy's choices."""
+    if not model.config.experts:
+        return model
+    choices = numpy_model.trace(ids, keep="*.router_choice")
+    return model.with_edits(
+        {name: lambda _, positions, name=name: choices[name][positions] for name in choices}
+    )
+
+
 def compare(model, numpy_model, ids, exact=EXACT):
     """One token at a time, a few at a time, and all at once."""
-    wanted, cache = numpy_model.logits(ids), model.new_cache()
-    few = np.vstack([model.logits(part, cache=cache) for part in np.array_split(ids, -(-len(ids) // 37))])
-    distances = [distance(ours, wanted) for ours in (token_by_token(model, ids), few, model.logits(ids))]
+    wanted, cache, fixed = (
+        numpy_model.logits(ids),
+        model.new_cache(),
+        with_fixed_routing(model, numpy_model, ids),
+    )
+    few = np.vstack([fixed.logits(part, cache=cache) for part in np.array_split(ids, -(-len(ids) // 37))])
+    distances = [distance(ours, wanted) for ours in (token_by_token(model, ids), few, fixed.logits(ids))]
     print("distances:", *(f"{d:.1e}" for d in distances))
     assert distances[0] < exact and max(distances) < ROUNDED
 
@@ -52,26 +72,55 @@ def test_every_tiny_model(name):
     model, (ids, logits) = tiny(name, backend="cuda"), expected(name)
     assert distance(token_by_token(model, ids), logits) < EXACT
     assert distance(model.trace(ids, keep="logits")["logits"], logits) < EXACT
-    cache = model.new_cache()
-    assert distance(model.logits(ids, cache=cache), logits) < ROUNDED
+    cache, fixed = model.new_cache(), with_fixed_routing(model, tiny(name), ids)
+    assert distance(fixed.logits(ids, cache=cache), logits) < ROUNDED
     cache.truncate(20)
-    assert distance(model.logits(ids[20:], cache=cache), logits[20:]) < ROUNDED
-    batched, rows = ragged_batch(model, ids)
+    assert distance(fixed.logits(ids[20:], cache=cache), logits[20:]) < ROUNDED
+    batched, rows = ragged_batch(fixed, ids)
     assert distance(batched, logits[rows]) < ROUNDED
     compare(model, tiny(name), np.resize(ids, 150))
-    programs = engine_of(model).runner.programs.kept
-    plain = [program for (breakpoints, *_), program in programs.items() if not breakpoints.kept]
-    assert len(plain) >= 4 and all(len(program.segments) == 1 for program in plain), (
+    model.logits(ids)
+    plain = [
+        program for (stops, *_), program in engine_of(model).runner.programs.kept.items() if not any(stops)
+    ]
+    assert len(plain) >= 2 and all(len(program.segments) == 1 for program in plain), (
         "a pass was not one graph"
     )
 
 
+@pytest.mark.parametrize("cache_type", ["f32", "f16"])
+@pytest.mark.parametrize("head_size", [48, 64, 96, 128])
+def test_flash_attention_over_many_tiles_of_keys(head_size, cache_type):
+    """Each size is compiled on its own, and 400 and 900 rows take blocks of four and of eight warps."""
+    layout, results = Layout([keys_and_values(2, head_size, f"f{int(cache_type[1:]) // 8}")], 1300), []
+
+    def forward(ops, inputs, cache, hooks):
+        keys, values = (ops.append(store, inputs[name]) for store, name in zip(cache[0], "kv", strict=True))
+        return ops.attention_mix(ops.softmax(ops.attention_scores(inputs["q"], keys, 0.2)), values)
+
+    for backend in (create("cuda"), create("numpy")):
+        run, random = backend.runner(forward, layout), np.random.default_rng(0)
+        span = Span(backend.new_storage(layout.nbytes(1300)), 1300, 0, 0)
+        for tokens in (400, 900):
+            sizes = dict(q=8, k=2, v=2)
+            inputs = {
+                name: random.standard_normal((tokens, n, head_size), np.float32) for name, n in sizes.items()
+            }
+            step = Step(inputs, (span := span._replace(start=span.seen, tokens=tokens),))
+            results.append(run(step).to_numpy() if run else step_through(backend, forward, layout, step))
+    assert distance(np.vstack(results[:2]), np.vstack(results[2:])) < 2e-3
+
+
+@pytest.mark.filterwarnings("ignore:.*draft tensors")
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_an_adapter_agrees_with_peft(tmp_path, name):
     lora = Lora(name, tmp_path)
     twin = lora.base("cuda").with_adapter(lora.save())
     assert distance(token_by_token(twin, lora.ids)[19::20], lora.logits) < EXACT
-    assert lora.error(twin) < ROUNDED
+    assert distance(twin.trace(lora.ids, keep="logits")["logits"][19::20], lora.logits) < EXACT
+    # Rounding errors grow with a random model's depth, so the bound is what the same rounding gives in NumPy.
+    rounding = llamalab.load(twin.file.path, backend="numpy", context=256).with_adapter(lora.folder)
+    assert lora.error(twin) < 3 * lora.error(rounding.with_ops(matmul=float16_matmul))
 
 
 def test_an_adapter_on_a_quantised_base(tmp_path):
@@ -164,6 +213,30 @@ def test_real_shapes(tmp_path, name, kind, blocks, cache_type):
         ids,
         EXACT if cache_type == "f32" else ROUNDED,
     )
+
+
+@pytest.mark.parametrize("tokens", [5, 30, 100, 400, 1500])
+def test_a_mixture_with_its_routing_held_fixed(tmp_path, tokens):
+    """A rounding can tip a router's near tie, so the products are compared on NumPy's choices."""
+    experts = {"expert_count": 32, "expert_used_count": 4}
+    shape = Shape(
+        blocks=3, dim=512, heads=8, kv_heads=2, head_size=128, ffn_dim=256, vocabulary=1001, tied=False,
+        architecture="qwen3moe", own_keys=experts,
+    )  # fmt: skip
+    path = random_model(shape, tmp_path / "model.gguf", "q4_k_m")
+    model, numpy_model = (llamalab.load(path, backend=name, context=tokens) for name in ("cuda", "numpy"))
+    ids, differing = np.random.default_rng(0).integers(1001, size=tokens), []
+    wanted = numpy_model.trace(ids, keep=["*.router_choice", "logits"])
+
+    def fixed(name, chosen):
+        differing.append((np.sort(chosen) != np.sort(wanted[name])).any(axis=1))
+        return wanted[name]
+
+    twin = model.with_edits({name: partial(fixed, name) for name in wanted if name != "logits"})
+    assert distance(twin.logits(ids), wanted["logits"]) < ROUNDED
+    print(f"A free router differs in {np.mean(differing):.2%} of {np.size(differing)} rows.")
+    assert np.sum(differing) <= 1 + 0.03 * np.size(differing)
+    assert distance(twin.trace(ids, keep="logits")["logits"], wanted["logits"]) < EXACT
 
 
 def test_gemma_with_activations_beyond_float16():

@@ -29,14 +29,14 @@ def test_the_kernels_in_the_simulator():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "matmul", "matvec"),
-    [((7, 5), "m16n8k8", ""), ((9, 0), "m16n8k16", " griddepcontrol.wait")],
+    [((7, 5), "m16n8k8", ""), ((9, 0), "wgmma.mma_async", " griddepcontrol.wait")],
 )
 def test_every_kernel_assembles_with_no_float64(tmp_path, capability, matmul, matvec):
     run = python(
         "-m", "tests.backends.cuda.assemble", *capability, tmp_path, env={"NUMBA_ENABLE_CUDASIM": "0"}
     )
     assert run.returncode == 0, run.stderr
-    assert {f"matmul {matmul}", f"flash {matmul}", f"matvec{matvec}"} <= set(run.stdout.splitlines())
+    assert {f"matmul{matvec} {matmul}", f"flash {matmul}", f"matvec{matvec}"} <= set(run.stdout.splitlines())
 
 
 @needs_numba_cuda

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from numba import cuda
 from numpy import float32
 
+from llamalab._integers import ceil_div
 from llamalab.backends.cuda.compiler import specialised
 from llamalab.backends.cuda.hardware import (
     WARP,
@@ -27,7 +28,15 @@ from llamalab.backends.cuda.hardware import (
     shuffle,
     wait_for_dependencies,
 )
-from llamalab.backends.cuda.kernels.cache import ADDRESS, COLUMNS, SLOT, Slots, slot_functions, store_float
+from llamalab.backends.cuda.kernels.cache import (
+    ADDRESS,
+    COLUMNS,
+    SLOT,
+    Slots,
+    slot_functions,
+    store_float,
+    widest_loader,
+)
 from llamalab.backends.cuda.kernels.common import (
     LOWEST,
     MINUS_INFINITY,
@@ -41,6 +50,7 @@ from llamalab.backends.cuda.ptx import device
 
 AHEAD = 4  # keys that a team loads at once, so as to wait for memory less often
 SHORTEST_SPLIT = 16  # keys
+LOOK_AHEAD = 48  # keys that are prefetched. A whole long split would push itself out of the L2 cache
 
 Turning = tuple[int, bool]  # how many pairs RoPE turns, and whether they are adjacent
 
@@ -69,7 +79,7 @@ def visible_slots(table: Integers, row: int, window: int, splits: int) -> tuple[
 
 @cache
 def head_function(head_size: int, turning: Turning, store: Any) -> Any:
-    (pairs, adjacent), turns = turning, -(-head_size // (2 * WARP))  # a lane takes two values at a time
+    (pairs, adjacent), turns = turning, ceil_div(head_size, 2 * WARP)  # a lane takes two values at a time
 
     @device
     def copy_head(
@@ -143,17 +153,25 @@ def rope_and_append(shape: Heads, q_turning: Turning, k_turning: Turning) -> Any
 @specialised
 def attend(shape: Heads, splits: int) -> Any:
     heads, kv_heads, (head_size, itemsize, is_aligned) = shape
-    find_head, _, _, load_cached = slot_functions(shape.slots)
-    # A team of lanes shares one key, four columns each at a time. Long heads need more lanes' registers.
+    find_head = slot_functions(shape.slots)[0]
+    # A team of lanes shares one key, a *run* of columns each at a time. Long heads need more lanes'
+    # registers.
     levels = 3 if head_size <= 128 else 4
     members, teams = 1 << levels, WARP >> levels
-    quads, stride = -(-head_size // (4 * members)), teams * AHEAD  # for each lane; keys in a warp's turn
+    load_cached, run = widest_loader(shape.slots, members)
+    runs, stride = ceil_div(head_size, run * members), teams * AHEAD  # for each lane; keys in a warp's turn
 
     @device
     def over_teams(value: Any) -> Any:
         for level in range(levels, 5):
             value += shuffle(value, 1 << level)
         return value
+
+    @device
+    def prefetch_slots(keys: Any, values: Any, first: int, stop: int) -> None:
+        if is_aligned and first < stop and cuda.threadIdx.x + cuda.threadIdx.y == 0:
+            prefetch(keys, first * head_size, itemsize * (stop - first) * head_size)
+            prefetch(values, first * head_size, itemsize * (stop - first) * head_size)
 
     @cuda.jit
     def attend(
@@ -175,29 +193,31 @@ def attend(shape: Heads, splits: int) -> Any:
             return
         keys = find_head(table, row, keys_at, head // (heads // kv_heads))
         values = find_head(table, row, values_at, head // (heads // kv_heads))
-        if is_aligned and cuda.threadIdx.x + cuda.threadIdx.y == 0:
-            prefetch(keys, first * head_size, itemsize * (stop - first) * head_size)
-            prefetch(values, first * head_size, itemsize * (stop - first) * head_size)
+        prefetch_slots(keys, values, first, min(first + LOOK_AHEAD, stop))
         wait_for_dependencies()
 
-        query, mix = cuda.local.array((quads, 4), float32), cuda.local.array((quads, 4), float32)
-        scores, held = cuda.local.array(AHEAD, float32), cuda.local.array((AHEAD, quads, 4), float32)
-        for quad in range(quads):
-            loaded = load_quad(q, row * heads + head, 4 * (quad * members + member), head_size)
-            for i in range(4):
-                query[quad, i], mix[quad, i] = loaded[i] * scale, ZERO
+        query, mix = cuda.local.array((runs, run), float32), cuda.local.array((runs, run), float32)
+        scores, held = cuda.local.array(AHEAD, float32), cuda.local.array((AHEAD, runs, run), float32)
+        for r in range(runs):
+            for first_of_four in range(0, run, 4):
+                loaded = load_quad(
+                    q, row * heads + head, run * (r * members + member) + first_of_four, head_size
+                )
+                for i in range(4):
+                    query[r, first_of_four + i], mix[r, first_of_four + i] = loaded[i] * scale, ZERO
         best, total = LOWEST, ZERO
 
         for turn in range((stop - first + stride - 1) // stride):
-            base = first + turn * stride + team
+            base, ahead = first + turn * stride + team, first + turn * stride + LOOK_AHEAD
+            prefetch_slots(keys, values, ahead, min(ahead + stride, stop))
             for n in range(AHEAD):
                 slot, scores[n] = min(base + n * teams, stop - 1), ZERO
-                for quad in range(quads):
-                    key = load_cached(keys, slot, 4 * (quad * members + member), head_size)
-                    value = load_cached(values, slot, 4 * (quad * members + member), head_size)
-                    for i in range(4):
-                        scores[n] += query[quad, i] * key[i]
-                        held[n, quad, i] = value[i]
+                for r in range(runs):
+                    key = load_cached(keys, slot, run * (r * members + member), head_size)
+                    value = load_cached(values, slot, run * (r * members + member), head_size)
+                    for i in range(run):
+                        scores[n] += query[r, i] * key[i]
+                        held[n, r, i] = value[i]
             old_best = best
             for n in range(AHEAD):
                 scores[n] = team_sum(scores[n], levels)
@@ -206,15 +226,15 @@ def attend(shape: Heads, splits: int) -> Any:
                 best = max(best, scores[n])
             shrink = exp(old_best - best)
             total *= shrink
-            for quad in range(quads):
-                for i in range(4):
-                    mix[quad, i] *= shrink
+            for r in range(runs):
+                for i in range(run):
+                    mix[r, i] *= shrink
             for n in range(AHEAD):
                 weight = exp(scores[n] - best)
                 total += weight
-                for quad in range(quads):
-                    for i in range(4):
-                        mix[quad, i] += weight * held[n, quad, i]
+                for r in range(runs):
+                    for i in range(run):
+                        mix[r, i] += weight * held[n, r, i]
 
         # Join the teams' softmaxes.
         warp_best = best
@@ -223,9 +243,9 @@ def attend(shape: Heads, splits: int) -> Any:
         shrink = exp(best - warp_best)
         total = over_teams(total * shrink)
         part, share = (row * heads + head) * splits + split, shrink * reciprocal(total)
-        for quad in range(quads):
-            for i in range(4):
-                column, mixed = 4 * (quad * members + member) + i, over_teams(mix[quad, i] * share)
+        for r in range(runs):
+            for i in range(run):
+                column, mixed = run * (r * members + member) + i, over_teams(mix[r, i] * share)
                 if team == 0 and column < head_size:
                     mixes[part * head_size + column] = mixed
         if cuda.threadIdx.x == 0:
@@ -241,7 +261,7 @@ def merge_team(splits: int) -> int:
 
 @specialised
 def merge(head_size: int, splits: int) -> Any:
-    members, quads = merge_team(splits), -(-head_size // 4)
+    members, quads = merge_team(splits), ceil_div(head_size, 4)
     levels = members.bit_length() - 1
 
     @cuda.jit

@@ -16,6 +16,7 @@ from llamalab.backends.cuda.hardware import (
     halves_at,
     load_2_words,
     load_4_floats,
+    load_4_words,
     pack_halves,
     unpack_halves,
 )
@@ -80,3 +81,16 @@ def slot_functions(slots: Slots) -> tuple[Any, ...]:
         return array_at(address + offset, context * head_size)
 
     return find_head, load, store, quad_loader(load, load_four, is_aligned)
+
+
+@device
+def load_8_halves(head: Halves, slot: int, column: int, head_size: int) -> Any:
+    a, b, c, d = load_4_words(head, slot * head_size + column)
+    return unpack_halves(a) + unpack_halves(b) + unpack_halves(c) + unpack_halves(d)
+
+
+def widest_loader(slots: Slots, lanes: int) -> tuple[Any, int]:
+    """A function like `load_quad` for so many lanes that share a slot, and how many values it loads."""
+    if slots.itemsize == 2 and slots.is_aligned and slots.head_size % (8 * lanes) == 0:
+        return load_8_halves, 8
+    return slot_functions(slots)[3], 4

@@ -131,11 +131,6 @@ def dot(a: Any, b: Any) -> Any:
 
 
 @device
-def sum_of(a: Octet) -> Any:
-    return a[0] + a[1] + a[2] + a[3] + a[4] + a[5] + a[6] + a[7]
-
-
-@device
 def times(a: Octet, b: Octet) -> Octet:
     return (
         a[0] * b[0],

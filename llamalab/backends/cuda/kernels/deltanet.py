@@ -9,6 +9,7 @@ from typing import Any
 from numba import cuda
 from numpy import float32
 
+from llamalab._integers import ceil_div
 from llamalab.backends.cuda.compiler import specialised
 from llamalab.backends.cuda.hardware import Floats, Integers, exp
 from llamalab.backends.cuda.kernels.cache import find_state
@@ -72,7 +73,7 @@ def decay(x: Floats, rate: Floats, heads: int, out: Floats, size: int) -> None:
 
 @specialised
 def delta_rule(heads: int, key_heads: int, size: int) -> Any:
-    each = -(-size // TEAM)
+    each = ceil_div(size, TEAM)
 
     @cuda.jit
     def delta_rule(

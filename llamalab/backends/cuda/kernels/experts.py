@@ -1,10 +1,13 @@
-"""A mixture of experts: the router's plain kernels. `expert_matmul` is in matvec.py and skinny.py."""
+"""A mixture of experts: the router's plain kernels. `expert_matmul` is in the three matrix kernels."""
+
+from typing import Any
 
 from numba import cuda
-from numpy import int32
+from numpy import int32, int64, uint32
 
 from llamalab.backends.cuda.hardware import Floats, Integers, exp
 from llamalab.backends.cuda.kernels.common import LOWEST, ZERO, rank
+from llamalab.backends.cuda.ptx import device
 
 
 @cuda.jit
@@ -33,10 +36,11 @@ def expert_shares(scores: Floats, chosen: Integers, experts: int, k: int, out: F
 
 
 @cuda.jit
-def group_by_expert(count: Integers, k: int, chosen: Integers, counts: Integers, groups: Integers) -> None:
-    """A block for each expert lists the choices that name it, in its column of `groups`.
+def group_by_expert(count: Integers, k: int, chosen: Integers, counts: Integers, groups: Any) -> None:
+    """A block for each expert lists the choices that name it, in its row of `groups`.
 
-    They come in any order, which changes no result: each is multiplied on its own.
+    `groups` is that array and the length of a row. The choices come in any order, which changes no result:
+    each is multiplied on its own.
     """
     expert, found = cuda.blockIdx.x, cuda.shared.array(1, int32)
     if cuda.threadIdx.x == 0:
@@ -44,10 +48,19 @@ def group_by_expert(count: Integers, k: int, chosen: Integers, counts: Integers,
     cuda.syncthreads()
     for choice in range(cuda.threadIdx.x, count[0] * k, cuda.blockDim.x):
         if chosen[choice] == expert:
-            groups[cuda.atomic.add(found, 0, 1) * cuda.gridDim.x + expert] = choice
+            groups[0][expert * groups[1] + cuda.atomic.add(found, 0, 1)] = choice
     cuda.syncthreads()
     if cuda.threadIdx.x == 0:
         counts[expert] = found[0]
+
+
+@device
+def group_member(groups: Any, expert: int, index: int, sharing: int) -> tuple[int, int]:
+    """The row of the result, and the row of x, for an expert's `index`-th token. With no groups, `index`."""
+    if groups is not None:
+        row = groups[0][expert * groups[1] + index]
+        return row, int64(uint32(row) // uint32(sharing))
+    return index, index
 
 
 @cuda.jit

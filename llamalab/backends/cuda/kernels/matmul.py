@@ -1,164 +1,251 @@
 """A matrix times many tokens (GEMM), on the tensor cores. Here arithmetic is the limit, not memory.
 
-A block computes one *tile* of the result. Its warps all need the same tokens and rows, so these are read from
-global memory and unpacked once, into shared memory.
+A block computes one *tile* of the result. Each of its warps has rows of its own, which it dequantises
+straight into the registers that a tensor core reads. All its warps need the same tokens, so those pass
+through shared memory, where several steps of them are on their way at once (software pipelining).
+
+For experts this is a *grouped* GEMM: the grid has a layer for each expert, which takes the tokens that chose
+it.
 """
 
 from typing import Any, NamedTuple
 
 from numba import cuda
-from numpy import dtype, float32, uint32
+from numpy import dtype, float32, int32, uint32
 
 from llamalab.backends.cuda.compiler import specialised
 from llamalab.backends.cuda.hardware import (
-    ALIGNED,
+    TILE_ALIGNED,
     WARP,
     Floats,
     Integers,
     Words,
+    commit_copies,
     from_index,
-    load_4_words,
-    load_fragments,
-    share_4_words,
+    launch_dependents,
+    show_to_tensor_cores,
+    start_copy,
+    wait_for_copies,
+    wait_for_dependencies,
 )
-from llamalab.backends.cuda.kernels.common import (
-    ZERO,
-    natural,
-)
-from llamalab.backends.cuda.kernels.formats import FORMATS
-from llamalab.backends.cuda.kernels.halves import DEPTH, add_product, half_decoders, padded_octets, put
-from llamalab.backends.cuda.kernels.projection import Geometry, choose, row_functions
+from llamalab.backends.cuda.kernels.common import ZERO, natural
+from llamalab.backends.cuda.kernels.experts import group_member
+from llamalab.backends.cuda.kernels.formats import OCTETS
+from llamalab.backends.cuda.kernels.halves import STEP_WORDS, put, weight_parts
+from llamalab.backends.cuda.kernels.projection import Geometry, row_functions, strip_stream
+from llamalab.backends.cuda.kernels.tensor_cores import PANEL_WORDS, tile_product, tile_word
+from llamalab.backends.cuda.planes import STRIP
 from llamalab.backends.cuda.ptx import device
 
 WORD = dtype(uint32)
-LINE, STEPS = 4 * DEPTH, DEPTH // 2  # a turn's part of a row: in words, and in uses of a tensor core
+STEP_OCTETS = STEP_WORDS // 4
 
 
 class Tile(NamedTuple):
-    """The piece of the result that a block computes, and the piece of that for each of its warps."""
+    """The piece of the result that a block computes."""
 
     tokens: int
-    rows: int
-    warp_tokens: int
-    warp_rows: int
+    warps: int  # a multiple of four
+    pairs: int  # of strips, for each warp
+    stages: int  # the steps of the tokens that shared memory holds
     registers: int  # the most for a thread
+    parts: int = 1  # the float16 that stand for each number: see halves.py
+    by_warpgroup: bool = False  # see tensor_cores.py
+
+    @property
+    def block_pairs(self) -> int:
+        return self.warps * self.pairs
 
     @property
     def shared_bytes(self) -> int:
-        return 2 * (self.tokens + self.rows) * 4 * LINE
-
-    @property
-    def threads(self) -> int:
-        return WARP * (self.tokens // self.warp_tokens) * (self.rows // self.warp_rows)
-
-
-@device
-def swizzled(line: int, octet: int) -> int:
-    """An octet's place in shared memory. Each line has another order, or else the same octet of eight lines
-    would lie in the same *banks*, and be read one after another."""
-    return 4 * (line * DEPTH + (octet ^ line % DEPTH))
+        return 4 * self.stages * self.parts * self.tokens * STEP_WORDS
 
 
 @specialised
 def matmul(geometry: Geometry, tile: Tile) -> Any:
-    (fetch, _, words, *_), (as_halves, _) = FORMATS[geometry.type], half_decoders(geometry.type)
-    locate, sources, _, find_row, finish, store = row_functions(geometry, tile.rows)
-    octets, padded = -(-geometry.inputs // 8), padded_octets(geometry.inputs)
-    tile_tokens, tile_rows, warp_tokens, warp_rows, _ = tile
-    turns, buffer_words, warps_across = padded // DEPTH, tile.shared_bytes // 8, tile_rows // warp_rows
-    lines = tile.threads // DEPTH  # that the block's threads can load together, an octet each
-    x_loads, w_loads = tile_tokens // lines, tile_rows // lines
-    down, across = warp_tokens // 8, warp_rows // 8  # in squares of 8 x 8; a tensor core does two at once
-    pairs_across = across // 2
+    tokens, warps, pairs, stages, _, parts, by_warpgroup = tile
+    locate, _, finish, store = row_functions(geometry, tile.block_pairs)
+    words, fetch_step, fetch_octet, take = strip_stream(geometry, tile.block_pairs, pairs)
+    begin_products, add_products, end_products = tile_product(pairs, tokens, tokens, False, by_warpgroup)
+    decode, w_parts = weight_parts(geometry.type, parts)
+    steps, strips, block_pairs, part_words = geometry.steps, 2 * pairs, tile.block_pairs, tokens * STEP_WORDS
+    token_octets, lines_at_once = tokens // 8, warps * WARP // STEP_OCTETS
+    copies, wait_for_oldest = tokens // lines_at_once, wait_for_copies(stages - 2)
 
     @device
-    def send_for(source: Any, turn: int, x_held: Any, w_held: Any) -> None:
-        """Start this thread's loads, from global memory into registers."""
-        (x, tokens, place, pair), thread = source, natural(cuda.threadIdx.x)
-        line, octet = thread // DEPTH, min(turn, turns - 1) * DEPTH + thread % DEPTH
-        for i in range(x_loads):
-            token = min(cuda.blockIdx.x * tile_tokens + i * lines + line, tokens - 1)
-            put(x_held[i], load_4_words(x, 4 * (token * padded + octet)))
-        for i in range(w_loads):
-            matrix, row_at = find_row(place, pair, i * lines + line)
-            # Past the end of a row any weights will do, since x is 0 there.
-            fetched = fetch(matrix, row_at, octet if octets == padded else min(octet, octets - 1), octets)
-            for word in range(words):
-                w_held[i, word] = fetched[word]
+    def own_copy() -> tuple[int, int]:
+        """The first line that this thread copies, and the octet. Neighbours take neighbouring octets."""
+        return natural(cuda.threadIdx.x) // STEP_OCTETS, natural(cuda.threadIdx.x) % STEP_OCTETS
 
     @device
-    def share(shared: Words, turn: int, x_held: Any, w_held: Any) -> None:
-        """Put what has arrived into the turn's buffer, as float16: the tokens' lines, then the matrix's."""
-        line, column = natural(cuda.threadIdx.x) // DEPTH, natural(cuda.threadIdx.x) % DEPTH
-        own = from_index(shared, (turn & 1) * buffer_words + swizzled(line, column))
-        for i in range(x_loads):
-            share_4_words(own, i * lines * LINE, (x_held[i, 0], x_held[i, 1], x_held[i, 2], x_held[i, 3]))
-        for i in range(w_loads):
-            share_4_words(own, (tile_tokens + i * lines) * LINE, as_halves(w_held[i], turn * DEPTH + column))
+    def copy_tokens(own: Any, step: int, last_step: int, shared: Words, stage: int) -> None:
+        """Start to copy one step of the block's tokens into shared memory.
+
+        The lines past the last token are left as they are. They reach only sums that nobody reads.
+        """
+        (x, x_at, used), (line, octet) = own, own_copy()
+        target = from_index(shared, stage * parts * part_words + tile_word(line, octet, tokens))
+        if step <= last_step:
+            for part in range(parts):
+                source = from_index(x, (part * steps + step) * STEP_WORDS)
+                for i in range(copies):
+                    if i * lines_at_once < int32(used - line):
+                        start_copy(
+                            target, part * part_words + i * lines_at_once * PANEL_WORDS, source, x_at[i]
+                        )
+        commit_copies()
 
     @device
-    def multiply(shared: Words, turn: int, step: int, top: int, left: int, sums: Any) -> None:
-        """Add the products of 16 of the buffer's columns to this warp's sums."""
-        lane, w = natural(cuda.threadIdx.x) % WARP, cuda.local.array((pairs_across, 4), uint32)
-        x_at = swizzled(top + lane % 16, 2 * step + lane // 16)
-        w_at = swizzled(tile_tokens + left + lane // 16 * 8 + lane % 8, 2 * step + lane // 8 % 2)
-        buffer = from_index(shared, (turn & 1) * buffer_words)
-        for j in range(pairs_across):
-            put(w[j], load_fragments(from_index(buffer, w_at), 16 * j * LINE))
-        for i in range(down // 2):
-            x = load_fragments(from_index(buffer, x_at), 16 * i * LINE)
-            for j in range(pairs_across):
-                add_product(x, (w[j, 0], w[j, 1]), sums, 2 * i, 2 * j)
-                add_product(x, (w[j, 2], w[j, 3]), sums, 2 * i, 2 * j + 1)
+    def multiply_step(x: Words, source: Any, next_step: int, coming: Any, sums: Any) -> None:
+        """`x` is the step's tile of tokens."""
+        present, w = (
+            cuda.local.array((strips, words), uint32),
+            cuda.local.array((2, w_parts, pairs, 4), uint32),
+        )
+        take(coming, present)
+        for octet in range(OCTETS):
+            for i in range(2):
+                for pair in range(pairs):
+                    decode(present[2 * pair], present[2 * pair + 1], 2 * octet + i, w[i], pair)
+            fetch_octet(source, next_step, octet, coming)
+            begin_products()
+            for i in range(2):
+                add_products(w[i, 0], x, 2 * octet + i, sums)
+                if parts == 2:
+                    add_products(w[i, 0], from_index(x, part_words), 2 * octet + i, sums)
+                if w_parts == 2:
+                    add_products(w[i, w_parts - 1], x, 2 * octet + i, sums)
+            end_products()
+
+    @device
+    def member(rows: Any, index: int) -> tuple[int, int]:
+        """The row of the result and the row of x, for a token of the tile. Past the last, that one again."""
+        groups, sharing, first, count = rows
+        return group_member(groups, cuda.blockIdx.z, min(first + index, count - 1), sharing)
+
+    @device
+    def write_results(place: Any, rows: Any, sums: Any, sizes: Floats, epilogue: Any) -> None:
+        biases, factor, residual, outs = epilogue
+        lane, first_pair = natural(cuda.threadIdx.x) % WARP, natural(cuda.threadIdx.x) // WARP * pairs
+        # Every load comes before any store: a load cannot overtake a store, and each would wait on its own.
+        for j in range(token_octets):
+            for i in range(2):
+                out_row, x_row = member(rows, 8 * j + 2 * (lane % 4) + i)
+                for pair in range(pairs):
+                    both = sums[pair, j, i] * sizes[x_row], sums[pair, j, 2 + i] * sizes[x_row]
+                    both = finish(
+                        place, first_pair + pair, lane // 4, out_row, both, biases, factor, residual
+                    )
+                    sums[pair, j, i], sums[pair, j, 2 + i] = both
+        for j in range(token_octets):
+            for i in range(2):
+                if rows[2] + 8 * j + 2 * (lane % 4) + i < rows[3]:
+                    out_row = member(rows, 8 * j + 2 * (lane % 4) + i)[0]
+                    for pair in range(pairs):
+                        both = sums[pair, j, i], sums[pair, j, 2 + i]
+                        store(place, first_pair + pair, lane // 4, out_row, both, outs)
+
+    @device
+    def write_partial_sums(partial: Floats, first: int, sums: Any) -> None:
+        """`partial` is (splits, tokens, the launch's strips, 8)."""
+        lane, first_pair = natural(cuda.threadIdx.x) % WARP, natural(cuda.threadIdx.x) // WARP * pairs
+        width = cuda.gridDim.y * block_pairs * 2 * STRIP
+        token = cuda.blockIdx.z * cuda.gridDim.x * tokens + first + 2 * (lane % 4)
+        own = from_index(
+            partial, token * width + (cuda.blockIdx.y * block_pairs + first_pair) * 2 * STRIP + lane // 4
+        )
+        for j in range(token_octets):
+            for pair in range(pairs):
+                for i in range(4):
+                    own[(8 * j + i % 2) * width + (2 * pair + i // 2) * STRIP] = sums[pair, j, i]
 
     @cuda.jit
     def matmul(
-        count: Integers, x: Words, sizes: Floats, matrices: Any, biases: Any, factor: float, residual: Floats,
-        outs: Any,
+        counts: Integers, groups: Integers, sharing: int, x: Words, sizes: Floats, partial: Floats,
+        matrices: Any, biases: Any, factor: float, residual: Floats, outs: Any,
     ) -> None:  # fmt: skip
-        """A block for each tile. It walks along its tokens and its rows together, DEPTH octets in a turn.
+        """The grid is (tiles of tokens, tiles of rows, layers).
 
-        While one turn is multiplied, the next is unpacked into a second buffer (double buffering), and the
-        one after that is on its way from global memory.
-
-        It has no dependent launch: its few large blocks would crowd together wherever there was room first.
+        With `groups`, a layer is an expert. With `partial`, it is a share of the steps (split-K), which keeps
+        the whole GPU busy when there are few tiles; `add_splits` then finishes the work.
         """
-        thread, first_token, tokens = natural(cuda.threadIdx.x), cuda.blockIdx.x * tile_tokens, count[0]
-        warp, lane, place = thread // WARP, thread % WARP, locate(cuda.blockIdx.y)
-        source, out = (x, tokens, place, sources(place, matrices)), choose(outs, place[0])
-        top, left = warp // warps_across * warp_tokens, warp % warps_across * warp_rows
-        shared = cuda.shared.array(0, WORD, ALIGNED)  # the launch says how large
-        x_held, w_held = cuda.local.array((x_loads, 4), uint32), cuda.local.array((w_loads, words), uint32)
-        sums = cuda.local.array((down, across, 2), float32)  # of every eighth token, and pairs of rows
-        for i in range(down):
-            for j in range(across):
-                sums[i, j, 0] = sums[i, j, 1] = ZERO
-        if first_token >= tokens:
-            return
+        place, first = locate(cuda.blockIdx.y), cuda.blockIdx.x * tokens
+        shared = cuda.shared.array(0, WORD, TILE_ALIGNED)  # the launch says how large
+        coming, x_at = cuda.local.array((strips, words), uint32), cuda.local.array(copies, uint32)
+        sums = cuda.local.array((pairs, token_octets, 4), float32)
+        expert, first_step, last_step = 0, 0, steps - 1
+        launch_dependents()
+        if partial is not None:
+            first_step = steps * cuda.blockIdx.z // cuda.gridDim.z
+            last_step = steps * (cuda.blockIdx.z + 1) // cuda.gridDim.z - 1
+        if groups is not None:
+            wait_for_dependencies()
+            expert = cuda.blockIdx.z
+        count, source = counts[expert], (place, matrices, expert, natural(cuda.threadIdx.x) // WARP * pairs)
 
-        send_for(source, 0, x_held, w_held)
-        share(shared, 0, x_held, w_held)
-        send_for(source, 1, x_held, w_held)
-        for turn in range(turns):
+        while first < count:
+            rows = groups, sharing, first, count
+            fetch_step(source, first_step, coming)
+            line, octet = own_copy()
+            for i in range(copies):
+                x_at[i] = member(rows, i * lines_at_once + line)[1] * parts * steps * STEP_WORDS + 4 * octet
+            for pair in range(pairs):
+                for j in range(token_octets):
+                    put(sums[pair, j], (ZERO, ZERO, ZERO, ZERO))
+            wait_for_dependencies()
+
+            own = x, x_at, int32(count - first)
+            for stage in range(stages - 1):
+                copy_tokens(own, first_step + stage, last_step, shared, stage)
+            step, stage, free_stage = first_step, 0, stages - 1
+            while step <= last_step:
+                wait_for_oldest()
+                show_to_tensor_cores()
+                cuda.syncthreads()  # this step's tokens are all there, and the last step's are done with
+                copy_tokens(own, step + stages - 1, last_step, shared, free_stage)
+                step += 1
+                multiply_step(
+                    from_index(shared, stage * parts * part_words), source, min(step, last_step), coming, sums
+                )
+                stage, free_stage = stage + 1 if stage + 1 < stages else 0, stage
+
+            if partial is not None:
+                write_partial_sums(partial, first, sums)
+            else:
+                write_results(place, rows, sums, sizes, (biases, factor, residual, outs))
+            if groups is None:  # then the grid has a block for every tile
+                break
             cuda.syncthreads()
-            for step in range(STEPS // 2):  # the tensor cores are busy with these during the unpacking
-                multiply(shared, turn, step, top, left, sums)
-            share(shared, turn + 1, x_held, w_held)
-            send_for(source, turn + 2, x_held, w_held)
-            for step in range(STEPS // 2, STEPS):
-                multiply(shared, turn, step, top, left, sums)
-
-        # Every load comes before any store: a load cannot overtake a store, and each would wait on its own.
-        first_token, first_row = first_token + top + lane // 4, left + 2 * (lane % 4)
-        for i in range(down):
-            token = min(first_token + 8 * i, tokens - 1)
-            for j in range(across):
-                two = sums[i, j, 0] * sizes[token], sums[i, j, 1] * sizes[token]
-                two = finish(place, first_row + 8 * j, token, two, biases, factor, residual)
-                sums[i, j, 0], sums[i, j, 1] = two
-        for i in range(down):
-            if first_token + 8 * i < tokens:
-                for j in range(across):
-                    store(place, first_row + 8 * j, first_token + 8 * i, (sums[i, j, 0], sums[i, j, 1]), out)
+            first += cuda.gridDim.x * tokens
 
     return matmul
+
+
+@specialised
+def add_splits(geometry: Geometry, block_pairs: int, splits: int) -> Any:
+    locate, _, finish, store = row_functions(geometry, block_pairs)
+    width = sum(geometry.blocks(block_pairs)) * block_pairs * 2 * STRIP
+
+    @cuda.jit
+    def add_splits(
+        count: Integers, sizes: Floats, partial: Floats, room: int, biases: Any, factor: float,
+        residual: Floats, outs: Any,
+    ) -> None:  # fmt: skip
+        """A block for each token and each tile of rows. A split of `partial` has `room` tokens."""
+        pair, row = natural(cuda.threadIdx.x) // STRIP, natural(cuda.threadIdx.x) % STRIP
+        place, token = locate(cuda.blockIdx.x), cuda.blockIdx.y
+        launch_dependents()
+        tokens = count[0]
+        wait_for_dependencies()
+        if token >= tokens:
+            return
+        at, top, bottom = token * width + (cuda.blockIdx.x * block_pairs + pair) * 2 * STRIP + row, ZERO, ZERO
+        for split in range(splits):
+            top += partial[split * room * width + at]
+            bottom += partial[split * room * width + at + STRIP]
+        both = finish(
+            place, pair, row, token, (top * sizes[token], bottom * sizes[token]), biases, factor, residual
+        )
+        store(place, pair, row, token, both, outs)
+
+    return add_splits

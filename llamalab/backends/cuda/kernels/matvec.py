@@ -1,7 +1,7 @@
 """A matrix times one token's vector (GEMV). Nearly all of decoding's time is spent here, waiting for weights.
 
-This is the top step of ladder.py, with three additions. A block takes several rows, so that each value of
-`x` that it loads is used several times. By programmatic dependent launch, it sends for its rows before the
+This is the top step of ladder.py, with three additions. A warp takes 16 rows, so that each value of
+`x` that it loads is used many times. By programmatic dependent launch, it starts to load its rows before the
 kernel that computes `x` has ended. And it is fused with its small neighbours, each of which would cost more
 to launch than to compute.
 """
@@ -13,14 +13,16 @@ from numpy import float32, uint32
 
 from llamalab.backends.cuda.compiler import specialised
 from llamalab.backends.cuda.hardware import (
+    ALIGNED,
     WARP,
     Floats,
     Integers,
     from_index,
     inverse_root,
     launch_dependents,
-    prefetch,
-    shuffle,
+    load_4_shared_floats,
+    share_4_floats,
+    sync_warp,
     wait_for_dependencies,
 )
 from llamalab.backends.cuda.kernels.common import (
@@ -28,71 +30,78 @@ from llamalab.backends.cuda.kernels.common import (
     ZERO,
     add_dot,
     dot,
-    load_octet,
+    load_quad,
     natural,
-    sum_of,
     team_sum,
-    times,
     warp_sum,
 )
-from llamalab.backends.cuda.kernels.formats import FORMATS
-from llamalab.backends.cuda.kernels.projection import Geometry, Place, choose, row_functions
+from llamalab.backends.cuda.kernels.formats import OCTETS, decoder
+from llamalab.backends.cuda.kernels.projection import Geometry, row_functions, strip_stream
+from llamalab.backends.cuda.planes import GROUP, GROUPS_IN_STEP, STEP, STRIP
 from llamalab.backends.cuda.ptx import device
+
+# In shared memory, a group of x is followed by the sums of its two halves. The padding also puts the four
+# groups of a step into different *banks*, so that they can be read at the same time.
+PITCH = GROUP + 4
 
 
 @specialised
-def matvec(geometry: Geometry, rows: int, threads: int) -> Any:
-    fetch, decode, words, zero, has_minimum = FORMATS[geometry.type]
-    locate, sources, of_expert, find_row, finish, store = row_functions(geometry, rows)
-    inputs, row_bytes, octets, warps = (
-        geometry.inputs,
-        geometry.row_bytes,
-        -(-geometry.inputs // 8),
-        threads // WARP,
-    )
-    turns, ragged, per_input = -(-octets // threads), octets % threads > 0, float32(1 / inputs)
-    halvings = rows.bit_length() - 1
+def matvec(geometry: Geometry, warps: int) -> Any:
+    """A block takes one pair of strips, and its warps share out the steps (split-K)."""
+    floats, scales, _, zero, has_minimum = decoder(geometry.type)
+    locate, _, finish, store = row_functions(geometry, 1)
+    words, fetch_step, fetch_octet, take = strip_stream(geometry, 1, 1)
+    inputs, steps, strips = geometry.inputs, geometry.steps, 2
+    per_input, x_floats = float32(1 / inputs), warps * GROUPS_IN_STEP * PITCH
 
     @device
-    def send_for(place: Place, pair: Any, r: int, octet: int, held: Any) -> None:
-        """Start to load an octet of the block's `r`-th row into registers."""
-        matrix, row_at = find_row(place, pair, r)
-        fetched = fetch(matrix, row_at, min(octet, octets - 1) if ragged else octet, octets)
-        for word in range(words):
-            held[r, word] = fetched[word]
+    def load_own_quad(x: Floats, step: int) -> Any:
+        """Between them, a warp's lanes load a step's 128 values."""
+        column = step * STEP + 4 * (natural(cuda.threadIdx.x) % WARP)
+        if inputs % STEP and column >= inputs:
+            return ZERO, ZERO, ZERO, ZERO
+        return load_quad(x, 0, column, inputs)
 
     @device
-    def take_octet(x: Floats, norm: Floats, octet: int, held: Any, sums: Any, place: Place, pair: Any) -> Any:
-        """Add one octet's products to each row's sum, and return x's squares. Given `pair`, send for more."""
-        squares = ZERO
-        if not ragged or octet < octets:
-            values = load_octet(x, 0, octet, inputs)
-            if norm is not None:
-                squares = dot(values, values)
-                values = times(values, load_octet(norm, 0, octet, inputs))
-            total = sum_of(values)  # all eight have one zero and one minimum, which multiply this
-            start = float32(-zero) * total if zero else NOTHING
-            for r in range(rows):
-                numbers, scale, minimum = decode(held[r], octet)
-                if pair is not None:
-                    send_for(place, pair, r, octet + threads, held)
-                sums[r] += add_dot(start, numbers, values) * scale
-                if has_minimum:
-                    sums[r] += minimum * total
-        return squares
+    def load_input(x: Floats, norm: Floats, step: int) -> Any:
+        """This lane's four values, times RMSNorm's weights if there are any; and the sum of their squares."""
+        own = load_own_quad(x, step)
+        if norm is not None:
+            w = load_own_quad(norm, step)
+            return (own[0] * w[0], own[1] * w[1], own[2] * w[2], own[3] * w[3]), dot(own, own)
+        return own, ZERO
 
     @device
-    def warp_sums(sums: Any, lane: int) -> Any:
-        """All the rows' `warp_sum` at once. In each swap a lane gives away half of the rows that it still
-        has, and it ends with the sum of just one: row `lane * rows // WARP`."""
-        for level in range(halvings):
-            half, distance = rows >> level + 1, WARP >> level + 1
-            for r in range(rows // 2):
-                if r < half:
-                    lower, upper = sums[r], sums[r + half]
-                    kept, given = (upper, lower) if lane & distance else (lower, upper)
-                    sums[r] = kept + shuffle(given, distance)
-        return team_sum(sums[0], 5 - halvings)
+    def share_input(shared: Floats, own: Any) -> None:
+        lane = natural(cuda.threadIdx.x) % WARP
+        total = team_sum(own[0] + own[1] + own[2] + own[3], 2) if zero or has_minimum else ZERO
+        sync_warp()  # every lane has read the last step's
+        share_4_floats(shared, lane // 8 * PITCH + 4 * (lane % 8), own)
+        if lane % 4 == 0:
+            shared[lane // 8 * PITCH + GROUP + lane // 4 % 2] = total
+        sync_warp()
+
+    @device
+    def add_step(x: Floats, source: Any, next_step: int, coming: Any, sums: Any) -> None:
+        """Add the products of this lane's group of each strip with `x`, which is in shared memory."""
+        present, products = cuda.local.array((strips, words), uint32), cuda.local.array(strips, float32)
+        take(coming, present)
+        for octet in range(OCTETS):
+            half = octet // 2
+            total = x[GROUP + half]  # all 16 have one zero point and one minimum, which multiply this
+            low, high = load_4_shared_floats(x, 8 * octet), load_4_shared_floats(x, 8 * octet + 4)
+            for i in range(strips):
+                if octet % 2 == 0:
+                    products[i] = float32(-zero) * total if zero else NOTHING
+                products[i] = add_dot(products[i], floats(present[i], 2 * octet), low)
+                products[i] = add_dot(products[i], floats(present[i], 2 * octet + 1), high)
+                if octet % 2 == 1:
+                    scale, minimum = scales(present[i], half)
+                    sums[i] += products[i] * scale
+                    if has_minimum:
+                        sums[i] += minimum * total
+            if steps > warps and next_step < steps:
+                fetch_octet(source, next_step, octet, coming)
 
     @cuda.jit
     def matvec(
@@ -104,47 +113,52 @@ def matvec(geometry: Geometry, rows: int, threads: int) -> Any:
         With `chosen`, each row of the result has an expert of its own, and `sharing` of them have one `x`.
         """
         thread, token, place = natural(cuda.threadIdx.x), cuda.blockIdx.y, locate(cuda.blockIdx.x)
-        pair, out, x = sources(place, matrices), choose(outs, place[0]), from_index(xs, token * inputs)
-        sums, squares = cuda.local.array(rows, float32), ZERO
-        held = cuda.local.array((rows, words), uint32)
+        warp, lane, x, expert = thread // WARP, thread % WARP, from_index(xs, token * inputs), 0
+        coming, sums = cuda.local.array((strips, words), uint32), cuda.local.array(strips, float32)
+        shared_x = from_index(cuda.shared.array(x_floats, float32, ALIGNED), warp * GROUPS_IN_STEP * PITCH)
         launch_dependents()
         if chosen is not None:
             wait_for_dependencies()  # for the router
-            pair, x = of_expert(place, pair, chosen[token]), from_index(xs, token // sharing * inputs)
-        if turns > 1 and thread < rows:
-            matrix, row_at = find_row(place, pair, thread)
-            prefetch(matrix, row_at, row_bytes)
-        for r in range(rows):
-            send_for(place, pair, r, thread, held)
-            sums[r] = ZERO
+            x, expert = from_index(xs, token // sharing * inputs), chosen[token]
+        source, step = (place, matrices, expert, 0), warp
+        fetch_step(source, step, coming)
+        for i in range(strips):
+            sums[i] = ZERO
         wait_for_dependencies()
 
-        # Neighbouring threads take neighbouring octets, of all the block's rows.
-        for turn in range(turns - 1):
-            squares += take_octet(x, norm, turn * threads + thread, held, sums, place, pair)
-        squares += take_octet(x, norm, (turns - 1) * threads + thread, held, sums, place, None)
+        own, squares = load_input(x, norm, step)
+        while True:
+            share_input(shared_x, own)
+            step += warps
+            if steps > warps and step < steps:
+                own, more_squares = load_input(x, norm, step)
+                squares += more_squares
+            add_step(from_index(shared_x, lane % GROUPS_IN_STEP * PITCH), source, step, coming, sums)
+            if steps <= warps or step >= steps:
+                break
 
-        # Add up within each warp, and then across the warps.
-        by_warp = cuda.shared.array((warps, rows), float32)
+        # Add up over the four lanes that share a row, and then over the warps.
+        by_warp = cuda.shared.array((warps, strips, STRIP), float32)
         squares_by_warp = cuda.shared.array(warps, float32)
-        total = warp_sums(sums, thread % WARP)
+        for i in range(strips):
+            total = team_sum(sums[i], 2)
+            if lane % GROUPS_IN_STEP == 0:
+                by_warp[warp, i, lane // GROUPS_IN_STEP] = total
         if norm is not None:
             squares = warp_sum(squares)
-        if thread % WARP == 0:
-            squares_by_warp[thread // WARP] = squares
-        if thread % (WARP // rows) == 0:
-            by_warp[thread // WARP, thread % WARP * rows // WARP] = total
+        if lane == 0:
+            squares_by_warp[warp] = squares
         cuda.syncthreads()
-        if thread < rows // 2:
+        if thread < STRIP:
             first = second = squares = ZERO
-            for warp in range(warps):
-                first += by_warp[warp, 2 * thread]
-                second += by_warp[warp, 2 * thread + 1]
-                squares += squares_by_warp[warp]
+            for other in range(warps):
+                first += by_warp[other, 0, thread]
+                second += by_warp[other, 1, thread]
+                squares += squares_by_warp[other]
             if norm is not None:  # RMSNorm divides all of x by one number, so it can divide the sums instead
                 shrink = inverse_root(squares * per_input + eps)
                 first, second = first * shrink, second * shrink
-            results = finish(place, 2 * thread, token, (first, second), biases, factor, residual)
-            store(place, 2 * thread, token, results, out)
+            results = finish(place, 0, thread, token, (first, second), biases, factor, residual)
+            store(place, 0, thread, token, results, outs)
 
     return matvec

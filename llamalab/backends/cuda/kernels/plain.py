@@ -1,18 +1,18 @@
 """The operations of reference.py, one kernel each, in the same order and as simple as they can be.
 
-These run when someone is watching (`trace`), has replaced an operation (`with_ops`), or wherever fusion.py
-finds nothing to fuse. Most give each value of the result a thread of its own: `cuda.grid(1)` is a thread's
-number in the whole grid. `matmul` is in matvec.py, and the last operations are in experts.py and deltanet.py.
+These run wherever fusion.py finds nothing to fuse, as it does next to a value that a user looks at or
+changes. Most give each value of the result a thread of its own: `cuda.grid(1)` is a thread's number in the
+whole grid. `matmul` is in matvec.py, and the last operations are in experts.py and deltanet.py.
 """
 
 import math
 from typing import Any
 
 from numba import cuda
-from numpy import float32
+from numpy import float32, uint32
 
 from llamalab.backends.cuda.compiler import specialised
-from llamalab.backends.cuda.hardware import WARP, Bytes, Floats, Integers, exp
+from llamalab.backends.cuda.hardware import WARP, Bytes, Floats, Integers, exp, from_index
 from llamalab.backends.cuda.kernels.cache import Slots, slot_functions
 from llamalab.backends.cuda.kernels.common import (
     ACTIVATIONS,
@@ -23,7 +23,8 @@ from llamalab.backends.cuda.kernels.common import (
     warp_max,
     warp_sum,
 )
-from llamalab.backends.cuda.kernels.formats import FORMATS
+from llamalab.backends.cuda.kernels.formats import OCTETS, QUADS, fetcher, weights_function
+from llamalab.backends.cuda.planes import GROUP, GROUPS_IN_STEP, STRIP, strip_layout
 from llamalab.backends.cuda.ptx import device
 
 
@@ -53,18 +54,26 @@ def sum_of_squares(x: Floats, at: int, width: int, mean: Any, by_warp: Floats) -
 
 
 @specialised
-def embed(type_name: str) -> Any:
-    fetch, decode, _, zero, _ = FORMATS[type_name]
+def embed(type_name: str, dim: int) -> Any:
+    (fetch, word_count), weights = fetcher(type_name, dim), weights_function(type_name)
+    strip_bytes = strip_layout(type_name, dim).nbytes
 
     @cuda.jit
-    def embed(table: Bytes, row_bytes: int, ids: Integers, out: Floats, dim: int) -> None:
-        """A thread for each octet of each token's row."""
-        octet, token, octets = cuda.grid(1), cuda.blockIdx.y, (dim + 7) // 8
-        if octet < octets:
-            numbers, scale, minimum = decode(fetch(table, ids[token] * row_bytes, octet, octets), octet)
-            for i in range(8):
-                if 8 * octet + i < dim:
-                    out[token * dim + 8 * octet + i] = (numbers[i] - float32(zero)) * scale + minimum
+    def embed(table: Bytes, ids: Integers, out: Floats) -> None:
+        """A thread for each group of each token's row."""
+        group, token, words = cuda.grid(1), cuda.blockIdx.y, cuda.local.array(word_count, uint32)
+        if group * GROUP >= dim:
+            return
+        strip = from_index(table, ids[token] // STRIP * strip_bytes)
+        lane = ids[token] % STRIP * GROUPS_IN_STEP + group % GROUPS_IN_STEP
+        for octet in range(OCTETS):
+            fetch(strip, group // GROUPS_IN_STEP, lane, octet, words)
+        for quad in range(QUADS):
+            four = weights(words, quad)
+            for i in range(4):
+                column = group * GROUP + 4 * quad + i
+                if column < dim:
+                    out[token * dim + column] = four[i]
 
     return embed
 

@@ -1,16 +1,22 @@
-"""What the three matrix kernels share: which rows a block takes, and the *epilogue* of their sums.
+"""What the three matrix kernels share: which strips a block takes, and the *epilogue* of their sums.
 
 One launch serves up to three matrices that read the same input. Either each has its own blocks and its own
-result (q, k and v), or two are *gated*: their rows take turns, and SwiGLU or GeGLU makes one value of
-each pair.
+result (q, k and v), or two are *gated*: SwiGLU or GeGLU makes one value of a row of each.
+
+A warp works on *pairs* of strips, since a tensor core takes 16 rows. In a gated launch, a pair is a strip of
+the gate matrix and the same strip of the up matrix. Otherwise it is two neighbouring strips.
 """
 
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from llamalab.backends.cuda.hardware import Floats, from_index, store_2_floats
+from llamalab._integers import ceil_div
+from llamalab.backends.cuda import planes
+from llamalab.backends.cuda.hardware import Floats, from_index, own_lane
 from llamalab.backends.cuda.kernels.common import ACTIVATIONS
+from llamalab.backends.cuda.kernels.formats import OCTETS, fetcher
+from llamalab.backends.cuda.planes import STRIP
 from llamalab.backends.cuda.ptx import device
 
 Place = Any  # a block's matrix, by its number; its first row in that matrix; and the matrix's height
@@ -21,87 +27,142 @@ class Geometry(NamedTuple):
 
     type: str
     inputs: int
-    row_bytes: int
     heights: tuple[int, ...]  # each matrix's number of rows, or each of its experts'
     gate: str  # the activation of a gated pair, or ""
 
-    def blocks(self, rows: int) -> list[int]:
-        """How many blocks each result needs, if a block takes `rows` rows."""
-        return [-(-height // rows) for height in ([sum(self.heights)] if self.gate else self.heights)]
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.inputs, planes.STEP)
+
+    @property
+    def strip_bytes(self) -> int:
+        return planes.strip_layout(self.type, self.inputs).nbytes
+
+    def blocks(self, pairs: int) -> list[int]:
+        """How many blocks each result needs, if a block takes so many pairs of strips."""
+        if self.gate:
+            return [ceil_div(self.heights[0], pairs * STRIP)]
+        return [ceil_div(height, 2 * pairs * STRIP) for height in self.heights]
 
 
 @device
 def choose(options: Any, number: int) -> Any:
     """`options[number]` of up to three, with no check of the index."""
-    return (
-        options[0]
-        if number == 0
-        else options[-1]
-        if number == len(options) - 1
-        else options[len(options) // 2]
-    )
+    if number == 0:
+        return options[0]
+    return options[-1] if number == len(options) - 1 else options[len(options) // 2]
+
+
+class Rows(NamedTuple):
+    """Device functions for the blocks of one launch. `row_functions` says what each does."""
+
+    locate: Any
+    find_strip: Any
+    finish: Any
+    store: Any
 
 
 @cache
-def row_functions(geometry: Geometry, rows: int) -> tuple[Any, ...]:
-    heights, gated, row_bytes = geometry.heights, bool(geometry.gate), geometry.row_bytes
+def row_functions(geometry: Geometry, pairs: int) -> Rows:
+    heights, gated, strip_bytes = geometry.heights, bool(geometry.gate), geometry.strip_bytes
     activation = ACTIVATIONS[geometry.gate or "silu"]
-    first_blocks = (0, *accumulate(geometry.blocks(rows)[:-1]))
-    ragged = any(height % rows for height in heights)
+    first_blocks = (0, *accumulate(geometry.blocks(pairs)[:-1]))
+    pair_rows, second_row = (STRIP, 0) if gated else (2 * STRIP, STRIP)  # in a result
+    ragged = any(height % (pairs * pair_rows) for height in heights)
 
     @device
     def locate(block: int) -> Place:
         number = 0
         for i in range(1, len(first_blocks)):
             number += block >= choose(first_blocks, i)
-        first_row = (block - choose(first_blocks, number)) * (rows // 2 if gated else rows)
-        return number, first_row, choose(heights, number)
+        return number, (block - choose(first_blocks, number)) * pairs * pair_rows, choose(heights, number)
 
     @device
-    def row_of(place: Place, r: int) -> int:
+    def source(place: Place, arrays: Any, is_second: int) -> Any:
+        """The matrix, or the bias, of the first or the second strip of a pair."""
+        if gated:
+            return arrays[-1] if is_second else arrays[0]
+        return choose(arrays, place[0])
+
+    @device
+    def rows_of(place: Place, pair: int, row: int) -> tuple[int, int]:
+        """Where this row of each of a pair's strips lies in its matrix. It may be past the matrix's end."""
+        first = place[1] + pair * pair_rows + row
+        return first, first + second_row
+
+    @device
+    def within(place: Place, row: int) -> int:
         """A block that runs past the end of its matrix takes the last row again."""
-        row = place[1] + (r >> 1 if gated else r)
         return min(row, place[2] - 1) if ragged else row
 
     @device
-    def sources(place: Place, arrays: Any) -> Any:
-        """The matrices, or the biases, of the block's even rows and of its odd rows."""
-        chosen = choose(arrays, place[0])
-        return (arrays[0], arrays[-1]) if gated else (chosen, chosen)
-
-    @device
-    def of_expert(place: Place, pair: Any, expert: int) -> Any:
-        """One expert's part of a pair of `sources`."""
-        start = expert * place[2] * row_bytes
-        return from_index(pair[0], start), from_index(pair[1], start)
-
-    @device
-    def find_row(place: Place, pair: Any, r: int) -> tuple[Any, int]:
-        """The matrix and the first byte of the block's `r`-th row."""
-        return pair[1] if gated and r & 1 else pair[0], row_of(place, r) * row_bytes
+    def find_strip(place: Place, matrices: Any, expert: int, pair: int, is_second: int) -> Any:
+        row = within(place, rows_of(place, pair, 0)[0] + second_row * is_second)
+        strip = expert * ((place[2] + STRIP - 1) >> 3) + (row >> 3)
+        return from_index(source(place, matrices, is_second), strip * strip_bytes)
 
     @device
     def finish(
-        place: Place, r: int, token: int, sums: Any, biases: Any, factor: float, residual: Floats
+        place: Place, pair: int, row: int, token: int, sums: Any, biases: Any, factor: float, residual: Floats
     ) -> Any:
-        """Apply to the `sums` of rows `r` and `r + 1` all the small operations that follow a matmul."""
-        (first, second), row, next_row, at = sums, row_of(place, r), row_of(place, r + 1), token * place[2]
+        """Apply all the small operations that follow a matmul to the `sums` of this row of both strips."""
+        (first, second), rows = sums, rows_of(place, pair, row)
+        upper, lower, at = within(place, rows[0]), within(place, rows[1]), token * place[2]
         if biases is not None:
-            even, odd = sources(place, biases)
-            first, second = first + even[row], second + odd[next_row]
+            first, second = first + source(place, biases, 0)[upper], second + source(place, biases, 1)[lower]
         first, second = (activation(first) * second if gated else first) * factor, second * factor
         if residual is not None:
-            first, second = first + residual[at + row], second + residual[at + next_row]
+            first, second = first + residual[at + upper], second + residual[at + lower]
         return first, second
 
     @device
-    def store(place: Place, r: int, token: int, results: Any, out: Floats) -> None:
-        row, height = place[1] + (r >> 1 if gated else r), place[2]
-        if not gated and not ragged:
-            store_2_floats(out, token * height + row, results)
-            return
-        for i in range(1 if gated else 2):
-            if not ragged or row + i < height:
-                out[token * height + row + i] = results[i]
+    def store(place: Place, pair: int, row: int, token: int, results: Any, outs: Any) -> None:
+        (upper, lower), out = rows_of(place, pair, row), from_index(choose(outs, place[0]), token * place[2])
+        if not ragged or upper < place[2]:
+            out[upper] = results[0]
+        if not gated and (not ragged or lower < place[2]):
+            out[lower] = results[1]
 
-    return locate, sources, of_expert, find_row, finish, store
+    return Rows(locate, find_strip, finish, store)
+
+
+class Stream(NamedTuple):
+    """Device functions that keep a warp's weights coming. `strip_stream` says what each does."""
+
+    words: int  # in a group
+    fetch_step: Any
+    fetch_octet: Any
+    take: Any
+
+
+@cache
+def strip_stream(geometry: Geometry, block_pairs: int, pairs: int) -> Stream:
+    """For a warp that reads `pairs` of its block's pairs. It has an array `coming`, (2 * pairs, words).
+
+    `source` is (place, matrices, expert, the warp's first pair).
+    """
+    fetch, words = fetcher(geometry.type, geometry.inputs)
+    find_strip = row_functions(geometry, block_pairs).find_strip
+
+    @device
+    def fetch_octet(source: Any, step: int, octet: int, coming: Any) -> None:
+        """Start the loads for `step` that are due once this octet of the present step has been decoded."""
+        place, matrices, expert, first_pair = source
+        for i in range(2 * pairs):
+            strip = find_strip(place, matrices, expert, first_pair + i // 2, i % 2)
+            fetch(strip, step, own_lane(), octet, coming[i])
+
+    @device
+    def fetch_step(source: Any, step: int, coming: Any) -> None:
+        """Start all the loads for a warp's first step."""
+        for octet in range(OCTETS):
+            fetch_octet(source, step, octet, coming)
+
+    @device
+    def take(coming: Any, present: Any) -> None:
+        """Begin a step: what was coming is now present. The compiler only renames registers for this."""
+        for i in range(2 * pairs):
+            for word in range(words):
+                present[i, word] = coming[i, word]
+
+    return Stream(words, fetch_step, fetch_octet, take)

@@ -106,7 +106,7 @@ def adjust(
 
 
 @cuda.jit
-def survey(logits: Floats, size: int, bests: Floats, tokens: Floats, totals: Floats) -> None:
+def reduce_slices(logits: Floats, size: int, bests: Floats, tokens: Floats, totals: Floats) -> None:
     """Each slice's best logit, the first token that has it, and its sum of exp(logit - best)."""
     thread, block = cuda.threadIdx.x, cuda.blockIdx.x
     by_warp, mine = cuda.shared.array(WARPS, float32), cuda.local.array(EACH, float32)

@@ -1,0 +1,82 @@
+"""The sizes of blocks and tiles, by the size of the work.
+
+Each rule gives the fastest of the sizes that were timed on an H100, or nearly so, for the matrices of Llama
+3.2 1B, Llama 3.1 8B and Qwen3-30B-A3B. Any size gives the right result.
+"""
+
+from llamalab._integers import ceil_div
+from llamalab.backends.cuda import ptx
+from llamalab.backends.cuda.kernels.attention import Heads
+from llamalab.backends.cuda.kernels.flash import FlashTile
+from llamalab.backends.cuda.kernels.matmul import Tile
+from llamalab.backends.cuda.kernels.projection import Geometry
+from llamalab.backends.cuda.kernels.tensor_cores import has_warpgroups
+from llamalab.backends.cuda.planes import QUANTISED
+
+MULTIPROCESSORS = 132  # of an H100. A smaller card runs the same blocks in more turns
+# A multiprocessor has 65,536 registers. With so many for each thread, it holds 32, 16, 12 or 8 warps.
+FEW_REGISTERS, SOME_REGISTERS, MANY_REGISTERS, ALL_REGISTERS = 64, 128, 168, 255
+FEW_ROWS = 32  # up to here, attention takes each row on its own
+
+
+def streaming_block(geometry: Geometry, matrices: int) -> tuple[int, int]:
+    """For matvec.py and skinny.py: a block's warps, and the registers of a thread.
+
+    These kernels wait for memory, so they need many warps with loads in flight. A launch with few blocks gets
+    them from large blocks. With many, small blocks are better, since each warp has more steps to overlap.
+    """
+    is_narrow = geometry.type in QUANTISED and geometry.type != "Q8_0"  # a group takes at most 8 words
+    blocks_each = sum(geometry.blocks(1)) * matrices / MULTIPROCESSORS
+    if is_narrow:
+        most_warps = 16 if blocks_each <= 3 else 8 if blocks_each <= 64 else 4
+    else:
+        most_warps = 16 if blocks_each <= 1 else 8 if blocks_each <= 4 else 4
+    turns = ceil_div(geometry.steps, most_warps)
+    return ceil_div(geometry.steps, turns), FEW_REGISTERS if is_narrow else SOME_REGISTERS
+
+
+def matmul_tile(geometry: Geometry, tokens: int, parts: int, is_grouped: bool) -> Tile:
+    """A large tile reads less for each product, but a small matrix has too few of them to fill a GPU."""
+    hopper, is_oldest = has_warpgroups(), ptx.target < (8, 0)  # whose shared memory ends at 64 KB
+    if parts == 2:
+        tile_tokens = 32 if tokens <= 32 or is_oldest else 64
+        return Tile(tile_tokens, 8, 1, 3, ALL_REGISTERS, parts, hopper)
+    has_room_for_two = geometry.type != "F32"  # pairs of strips, in a thread's registers
+    if tokens <= 64 or is_grouped or is_oldest:
+        warps, pairs = (4, 2) if has_room_for_two else (8, 1)
+        tile_tokens, stages = (32, 4) if tokens <= 32 else (64, 3)
+        return Tile(tile_tokens, warps, pairs, stages, MANY_REGISTERS, parts, hopper)
+    # The large tile is a third faster, unless it leaves many multiprocessors idle in its last turn.
+    large_tiles = sum(geometry.blocks(16)) * ceil_div(tokens, 128)
+    busy = large_tiles / (ceil_div(large_tiles, MULTIPROCESSORS) * MULTIPROCESSORS)
+    return Tile(128, 8, 2 if has_room_for_two and busy >= 0.8 else 1, 3, ALL_REGISTERS, parts, hopper)
+
+
+def matmul_splits(geometry: Geometry, tile: Tile, tokens: int) -> int:
+    """Into how many parts to cut the steps, for enough blocks. Each part adds a tile to write."""
+    blocks = sum(geometry.blocks(tile.block_pairs)) * ceil_div(tokens, tile.tokens)
+    if tile.tokens <= 32:
+        blocks_each = 4 if geometry.type in QUANTISED else 2  # floats keep more bytes in flight for each warp
+        return max(min(blocks_each * MULTIPROCESSORS // blocks, geometry.steps // 2), 1)
+    if tokens <= 64:
+        return max(min(3 * MULTIPROCESSORS // blocks, geometry.steps // 4), 1)
+    if 2 * blocks > MULTIPROCESSORS:
+        return 1
+    return max(min(2 * MULTIPROCESSORS // blocks, geometry.steps // 4), 1)
+
+
+def flash_tile(shape: Heads, rows: int) -> FlashTile:
+    """Eight warps share each tile of keys if that leaves enough blocks. A long head leaves few registers."""
+    head_size, hopper = shape.slots.head_size, has_warpgroups() and shape.slots.head_size <= 128
+    if head_size <= 64:
+        return FlashTile(shape, 4, 64, MANY_REGISTERS, hopper)
+    warps = 8 if 2 * rows * shape.heads // 128 > MULTIPROCESSORS else 4
+    tile = FlashTile(shape, warps, 64 if head_size <= 128 else 16, ALL_REGISTERS, hopper)
+    if hopper and warps == 8 and head_size <= 128 and tile.copies_directly:
+        return tile._replace(slots=128)  # which takes more shared memory than most other cards have
+    return tile
+
+
+def attention_splits(rows: int) -> int:
+    """Into how many pieces to cut each row's keys. The simulator is spared the empty ones."""
+    return 2 if ptx.SIMULATED or rows > FEW_ROWS else 64 if rows == 1 else 16 if rows <= 8 else 4
