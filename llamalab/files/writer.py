@@ -1,12 +1,11 @@
 """Write a GGUF file one tensor at a time, in a chosen type."""
 
 import math
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -16,6 +15,7 @@ from llamalab._display import progress
 from llamalab._errors import LlamalabError, brief
 from llamalab.files import encoding
 from llamalab.files.blocks import Array, Bytes
+from llamalab.files.data_section import DataSection
 from llamalab.files.disk import atomic, require_disk
 from llamalab.files.keys import with_changes
 from llamalab.files.mapping import unchanged
@@ -77,10 +77,11 @@ def write(
     *,
     encode: Encoder = encoding.encode,
     first: Callable[[Put], None] | None = None,
+    threads: int = 1,
 ) -> Path:
     """With a `dtype` outside FILE_TYPES, each tensor gets its own `type`. `changes` are to the metadata.
 
-    `first` may write some tensors itself, in any order. The others are then encoded and written.
+    `first` may write some tensors itself, in any order. The others are then encoded, `threads` at a time.
     """
     types, metadata = {name: str(t.type) for name, t in contents.tensors.items()}, dict(contents.metadata)
     if dtype in FILE_TYPES:
@@ -110,42 +111,16 @@ def write(
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
         with partial.open("rb+") as stream:
-            section = _DataSection(stream, sizes)
+            section = DataSection(stream, sizes)
             if first:
                 first(section.put)
-            left = {name: tensor for name, tensor in contents.tensors.items() if name not in section.begun}
+            left = [name for name in contents.tensors if name not in section.begun]
+            jobs = {name: _pieces(name, contents.tensors[name], types[name], encode) for name in left}
             total = sum(sizes[name] for name in left)
             delay = 0 if total > 2e7 else 5
             with progress(desc=f"Writing {dtype or target.name}", total=total, unit="B", delay=delay) as bar:
-                for name, tensor in left.items():
-                    offset = 0
-                    for piece in _pieces(name, tensor, types[name], encode):
-                        section.put(name, offset, piece)
-                        offset += piece.nbytes
-                        bar.update(piece.nbytes)
+                section.fill(jobs, threads, on_done=lambda name: bar.update(sizes[name]))
     return target
-
-
-class _DataSection:
-    """The part of a file after its header, in which each tensor has its place before any is written."""
-
-    def __init__(self, stream: BinaryIO, sizes: Mapping[str, int]) -> None:
-        def aligned(offset: int) -> int:
-            return gguf.GGUFWriter.ggml_pad(offset, gguf.GGUF_DEFAULT_ALIGNMENT)
-
-        self.stream = stream
-        self.starts: dict[str, int] = {}
-        self.begun: set[str] = set()
-        end = stream.seek(0, os.SEEK_END)
-        for name, size in sizes.items():
-            self.starts[name] = aligned(end)
-            end = aligned(self.starts[name] + size)
-        stream.truncate(end)
-
-    def put(self, name: str, offset: int, data: np.ndarray) -> None:
-        self.begun.add(name)
-        self.stream.seek(self.starts[name] + offset)
-        data.tofile(self.stream)
 
 
 def _check_storable(key: str, typed: GGUFValue) -> None:

@@ -16,6 +16,7 @@ from llamalab.backends.layout import Span
 from llamalab.backends.numpy_backend import NumpyBackend
 from llamalab.backends.operations import Value
 from llamalab.backends.stepping import step_through
+from llamalab.backends.threads import cpu_threads
 from llamalab.files.keys import with_changes
 from llamalab.files.metadata import Metadata
 from llamalab.files.writer import Contents, Put, stored_as, typed, write
@@ -32,6 +33,8 @@ from llamalab.quantisation.grids import encode
 from llamalab.quantisation.recipes import FORMATS, K_RECIPES, QUANTISED, RECIPES, Traits, tensor_types
 from llamalab.text.prompts import text_ids
 from llamalab.text.tokenizer import checked_ids
+
+MOST_THREADS = 8  # each encodes one tensor, and holds a piece of it, or one expert, in memory
 
 
 def checked_dtype(dtype: Any, calibration: Any) -> str | None:
@@ -58,7 +61,8 @@ def export(
         {name: tensor._replace(type=types[name]) for name, tensor in contents.tensors.items()},
     )
     calibrate = None if calibration is None else _calibration(contents, keys, calibration)
-    return write(contents, target, dtype, changes, encode=encode, first=calibrate)
+    threads = min(cpu_threads(), MOST_THREADS)
+    return write(contents, target, dtype, changes, encode=encode, first=calibrate, threads=threads)
 
 
 def _config(contents: Contents, keys: Metadata, consequence: str) -> Config:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from llamalab._interrupts import uninterrupted
-from llamalab.backends.threads import requested_threads
 from llamalab.files import encoding
 from llamalab.files.blocks import Array, Bytes
 from llamalab.files.packing import PACKERS, eight_scales_and_minimums
@@ -70,7 +69,6 @@ def nearest_codes(values: Array, scales: Array, offsets: Array, kind: str) -> Ar
 
 def fit_grid(values: Array, importance: Array, kind: str) -> Grid:
     """The levels that make the squared rounding errors, each times its `importance`, small."""
-    requested_threads()  # refuses a bad setting, before importing Numba fails on it
     with uninterrupted():
         from llamalab.backends.cpu.scale_search import best_scales, best_scales_and_offsets
 

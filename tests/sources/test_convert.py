@@ -160,7 +160,7 @@ def test_a_failed_conversion_leaves_the_old_file(tmp_path, monkeypatch, error):
         raise error
 
     (target := tmp_path / "x.gguf").write_bytes(b"old")
-    monkeypatch.setattr(writer._DataSection, "put", fail)
+    monkeypatch.setattr(writer.DataSection, "put", fail)
     with refused("disk is full") if isinstance(error, OSError) else pytest.raises(KeyboardInterrupt):
         llamalab.convert(tiny_path(), target)
     assert list(tmp_path.iterdir()) == [target] and target.read_bytes() == b"old"
@@ -169,7 +169,7 @@ def test_a_failed_conversion_leaves_the_old_file(tmp_path, monkeypatch, error):
 def test_what_a_killed_conversion_left_is_cleared_by_the_next_but_a_live_ones_file_stays(tmp_path):
     script = """
 import llamalab.files.writer, os, sys
-llamalab.files.writer._DataSection.put = lambda *_: os._exit(9)
+llamalab.files.writer.DataSection.put = lambda *_: os._exit(9)
 llamalab.convert(*sys.argv[1:])
 """
     assert python("-c", script, tiny_path(), tmp_path / "x.gguf").returncode == 9

@@ -15,7 +15,6 @@ from llamalab.backends.cpu.jobs import JobList
 from llamalab.backends.cpu.memory import load
 from llamalab.backends.cpu.replay import Table, scratch_for
 from llamalab.backends.cpu.simd import greatest, larger, total
-from llamalab.backends.threads import cpu_threads
 from llamalab.files.blocks import Array
 
 ROUNDER = 1.5 * 2**23  # a float32 this large has no bits for a fraction, so adding it rounds to an integer
@@ -112,7 +111,6 @@ def best_scales_and_offsets(groups: Array, importance: Array, highest: int) -> A
 
 def _run(kernel: Kernel, out: Array, groups: Array, importance: Array, *numbers: int) -> None:
     groups, importance = (np.ascontiguousarray(array, np.float32) for array in (groups, importance))
-    threads = cpu_threads()
-    work, tasks = JobList(threads, {}), min(len(groups), 4 * threads)
-    work.job(kernel, out, groups, importance, len(groups), *numbers, tasks=tasks, cost=200 * groups.size)
-    Table(work.jobs, scratch_for(work.jobs, threads)).run()
+    work = JobList(1, {})  # on this thread alone, since the writer gives each of its threads a tensor
+    work.job(kernel, out, groups, importance, len(groups), *numbers, tasks=1, cost=200 * groups.size)
+    Table(work.jobs, scratch_for(work.jobs, 1)).run()
