@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--model", help="anything that llamalab loads; by default, the default model")
     parser.add_argument("--plain", nargs="*", default=["q4_0", "q4_k_m", "q5_k_m", "q6_k"])
     parser.add_argument("--calibrated", nargs="*", default=["q4_0", "q4_k_m"])
-    parser.add_argument("--windows", type=int, default=8, help="held-out windows of 512 tokens to score")
+    parser.add_argument("--windows", type=int, default=6, help="held-out windows of 512 tokens to score")
     arguments = parser.parse_args()
 
     folder = arguments.folder

@@ -49,7 +49,8 @@ def factorise(inputs: Array) -> Factors:
     order = np.argsort(-energy, kind="stable")
     # Cholesky's factor ties each column to those after it. We want those before it, so we work in reverse.
     hessian = hessian[np.ix_(order[::-1], order[::-1])]
-    factor = np.linalg.cholesky(hessian)[::-1, ::-1].T
+    # The Hessian is symmetric, so `.T` changes no value, and it spares LAPACK a slow transposing copy.
+    factor = np.linalg.cholesky(hessian.T, upper=True)[::-1, ::-1]
     pivots = factor.diagonal()
     importance = np.empty(columns, np.float32)
     importance[order] = np.square(pivots / pivots.mean())
