@@ -11,7 +11,7 @@ import numpy as np
 from llamalab.files.blocks import Bytes
 
 
-def _pack(numbers: Bytes, bits: int, run: int) -> Bytes:
+def _pack(numbers: np.ndarray, bits: int, run: int) -> Bytes:
     """The low `bits` of each number: `run` numbers in the lowest field of `run` bytes, the next above, ..."""
     fields = (numbers & np.uint8(2**bits - 1)).reshape(len(numbers), -1, 8 // bits, run)
     packed = fields[:, :, 0].copy()
