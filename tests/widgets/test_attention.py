@@ -24,8 +24,13 @@ def test_the_sliders_choose_a_head_of_the_trace(name):
 def test_reading_a_chat_again_gives_the_same_tokens():
     model = tiny("llama3-scaled")
     browser = widgets.AttentionHeads(model, [model.tokenizer.bos_id, *model.tokenizer.encode("Hi", False)])
-    before = browser._weights
-    browser._read_text()
+    before, ids, text = browser._weights, browser._ids, browser._text.value
+    browser._text.value = "Something else"
+    browser._data()
+    assert browser._ids != ids
+    browser._text.value = text
+    browser._data()
+    assert browser._ids == ids
     np.testing.assert_array_equal(list(browser._weights.values()), list(before.values()))
 
 
