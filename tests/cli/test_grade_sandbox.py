@@ -1,5 +1,6 @@
 """What a graded notebook can reach, and what it can use up. A cell that finds too much raises an error."""
 
+import inspect
 import shutil
 import socket
 import sys
@@ -82,6 +83,24 @@ def test_a_notebook_sees_only_itself_and_the_models(tmp_path, monkeypatch, capsy
     )
     assert (b["entropy"], b["note"]) == ("passed", "")
     assert [path.read_bytes() for path in (*private, model)] == before
+
+
+def test_a_solution_that_the_figures_share_is_no_answer(capsys):
+    solutions = {each.name: each.solution for _, each in declared()}
+    shared = {name: each for name, each in solutions.items() if "course.lessons" not in each.__module__}
+    assert shared.keys() == {"allocate", "online_softmax", "schedule", "window_mask"}
+    for folder, answer in {"is": "theirs", "calls": "lambda *arguments: theirs(*arguments)"}.items():
+        cells = [
+            f"from {each.__module__} import {name} as theirs\nexercises.check({name!r}, {answer})"
+            for name, each in shared.items()
+        ]
+        notebook(f"class/{folder}/a.ipynb", *cells)
+    written = [f"{inspect.getsource(each)}exercises.check({name!r}, {name})" for name, each in shared.items()]
+    notebook("class/written/a.ipynb", *written)
+    assert main(["grade", "class", "--csv"]) == 0
+    calls, same, own = rows(capsys.readouterr().out)
+    assert [row["passed"] for row in (calls, same, own)] == ["0", "0", "4"]
+    assert "calls a solution of the course" in calls["note"]
 
 
 def test_a_notebook_cannot_give_itself_a_mark_or_end_the_grading(capsys):

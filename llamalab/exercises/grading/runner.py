@@ -11,8 +11,10 @@ import pickle
 import signal
 import sys
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -95,7 +97,9 @@ class Runner:
         try:
             timer.start()
             observe, cases = trial.unpack()
-            message = messages.encode(("tried", _report([try_case(observe, answer, case) for case in cases])))
+            with _calls_of(trial.importable) as borrowed:
+                outcomes = [try_case(observe, answer, case) for case in cases]
+            message = messages.encode(("tried", "not lent" if borrowed else _report(outcomes)))
             return message if len(message) <= most_bytes else messages.encode(("tried", "failed"))
         except KeyboardInterrupt:
             self.too_slow.append((answer, trial))
@@ -125,6 +129,23 @@ class Runner:
 
     def load(self, path: Any) -> Note:
         return Note("Ready to check", ", ".join(self.homework))
+
+
+@contextmanager
+def _calls_of(function: Function | None) -> Iterator[list[str]]:
+    """A list that gains an entry whenever this thread runs `function`, under whatever name."""
+    events: list[str] = []
+
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        if function and frame.f_code is function.__code__:
+            events.append(event)
+
+    before = sys.getprofile()
+    sys.setprofile(watch if function else before)
+    try:
+        yield events
+    finally:
+        sys.setprofile(before)
 
 
 def _report(outcomes: list[Outcome]) -> Any:

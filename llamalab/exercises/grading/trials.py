@@ -13,10 +13,14 @@ import cloudpickle
 from llamalab._errors import LlamalabError
 from llamalab.course import lessons
 from llamalab.course.exercise import Arguments, Exercise, Function
+from llamalab.course.simulations import allocate, online_softmax, window_mask
 from llamalab.exercises.checker.catalog import declared
 from llamalab.exercises.homework import handout
 from llamalab.exercises.homework.helpers import Helpers
 from llamalab.exercises.homework.reading import Homework
+from llamalab.generation.scheduler import schedule
+
+SHARED_SOLUTIONS = (allocate, online_softmax, schedule, window_mask)
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Trial:
     pickled: bytes
     helpers: str  # the part of a teacher's file that it needs, as source
     lends: frozenset[str]  # other exercises whose solutions are arguments of this one, as in lesson 14
+    importable: Function | None  # the solution, if figures run it too, so that it cannot be hidden
 
     @classmethod
     def of(cls, exercise: Exercise, homework: Homework | None = None) -> Self:
@@ -35,7 +40,9 @@ class Trial:
             pickler.dump((exercise.observe, exercise.arguments()))
         finally:
             cloudpickle.unregister_pickle_by_value(lessons)
-        return cls(stream.getvalue(), helpers.source() if helpers else "", frozenset(pickler.lent))
+        source = helpers.source() if helpers else ""
+        importable = exercise.solution if exercise.solution in SHARED_SOLUTIONS else None
+        return cls(stream.getvalue(), source, frozenset(pickler.lent), importable)
 
     def unpack(self) -> tuple[Function, list[Arguments]]:
         namespace: dict[str, Any] = {}
