@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from llamalab._display import html_table, size_text
-from llamalab._errors import LlamalabError, brief, number, warn, whole_number
+from llamalab._errors import LlamalabError, brief, number, whole_number
 from llamalab.backends.operations import Value
 from llamalab.files.blocks import Array
 from llamalab.files.metadata import Metadata
@@ -55,7 +55,7 @@ class Model:
         self._read_adapter = read_adapter  # from sources/, which knows folders and downloads
         # Built on first use, so that a file whose tokenizer is unknown still gives logits.
         self._tokenizer = once(lambda: read_tokenizer(Metadata(file.metadata, file.path.name)))
-        self._has_other_tokenizer = False
+        self._assigned_tokenizer: Tokenizer | None = None
 
     @property
     def backend(self) -> str:
@@ -63,11 +63,12 @@ class Model:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._tokenizer()
+        """The file's own, unless another was assigned. Assigning None goes back to the file's."""
+        return self._tokenizer() if self._assigned_tokenizer is None else self._assigned_tokenizer
 
     @tokenizer.setter
-    def tokenizer(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._has_other_tokenizer = once(lambda: tokenizer), True
+    def tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        self._assigned_tokenizer = tokenizer
 
     @property
     def weights(self) -> Weights:
@@ -184,8 +185,11 @@ class Model:
         calibration: str | Ids | None = None,
     ) -> Path:
         """Write these weights as a GGUF file. As in `convert`, `dtype=None` keeps each tensor's type."""
-        if self._has_other_tokenizer:
-            warn(f"The tokenizer of {self.file.path.name} is saved, not the one that you assigned.")
+        if self._assigned_tokenizer is not None:
+            raise LlamalabError(
+                f"Only the tokenizer of {self.file.path.name} can be saved, not the one that you assigned. "
+                "To save the model with that file's tokenizer, set its .tokenizer to None first."
+            )
         return saving.save(self.file, self._engine, merged(self.weights), path, dtype, metadata, calibration)
 
     def _twin_with(self, weights: Weights) -> "Model":
@@ -202,7 +206,7 @@ class Model:
 
     def _twin(self, engine: Engine, weights: Weights | None = None) -> "Model":
         twin = Model(self.file, weights or self.weights, engine, self._read_adapter)
-        twin._tokenizer, twin._has_other_tokenizer = self._tokenizer, self._has_other_tokenizer
+        twin._tokenizer, twin._assigned_tokenizer = self._tokenizer, self._assigned_tokenizer
         return twin
 
     # Generation

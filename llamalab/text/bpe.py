@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from llamalab._errors import LlamalabError, brief, warn
+from llamalab._errors import LlamalabError, brief
 from llamalab.text.merging import merge, ranks_of
 from llamalab.text.normalising import Normaliser
 from llamalab.text.splitting import ASSUME_NFC, NAMES, SPLITTERS
@@ -28,12 +28,12 @@ class BytePairs:
     def __init__(self, vocabulary: Vocabulary) -> None:
         keys = vocabulary.keys
         if not (name := keys.text("pre", "")):
-            warn(
-                f"{keys.file} does not name its pre-tokenizer, and its vocabulary is not a known one, so "
-                "GPT-2's is used. Its token ids may differ from those that the model was trained on. "
-                "A newer copy of the file should have it."
+            raise LlamalabError(
+                f"{keys.file} does not name its pre-tokenizer, and its vocabulary is not a known one, so its "
+                "token ids could differ from those that the model was trained on. A newer copy of the file "
+                "should name it. Or name it with `llamalab convert OLD NEW --set tokenizer.ggml.pre=NAME`, "
+                "where NAME is gpt-2, for example."
             )
-            name = "gpt-2"
         if name not in SPLITTERS:
             raise LlamalabError(
                 f"{keys.file} uses the pre-tokenizer {brief(name)}, which is not supported. "

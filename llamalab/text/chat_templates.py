@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from llamalab._errors import LlamalabError, brief, warn
+from llamalab._errors import LlamalabError, brief
 from llamalab._interrupts import uninterrupted
 from llamalab.files.metadata import Metadata
 from llamalab.text.chat import checked_dicts, parts_of, with_parts_joined
@@ -59,7 +59,10 @@ class ChatTemplates:
         for name, example in (("tools", TOOL), ("documents", DOCUMENT)):
             variables[name] = checked_dicts(name, variables.get(name), example)
             if variables[name] and name not in source and source != self.by_name.get("tool_use"):
-                warn(f"The chat template of {self.file} has no place for {name}, so they are left out.")
+                raise LlamalabError(
+                    f"The chat template of {self.file} has no place for {name}, so the model would not see "
+                    "them. Describe them in a message, or use a model that was trained with them."
+                )
 
         rendered = partial(render, source, self.file, variables, now)
         if not self._reads_parts(rendered, source, messages):
@@ -69,7 +72,10 @@ class ChatTemplates:
             return self._left_open(rendered, messages, field)
         text = rendered(messages)
         if self._loses_system_message(rendered, messages, text):
-            warn(f"The chat template of {self.file} drops system messages. Put the text in a user message.")
+            raise LlamalabError(
+                f"The chat template of {self.file} drops system messages, so the model would not see yours. "
+                "Put its text in the first user message."
+            )
         return text
 
     @staticmethod

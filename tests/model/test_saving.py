@@ -249,8 +249,12 @@ def test_what_a_file_cannot_hold_is_refused_and_nothing_is_replaced(tmp_path):
             twin.save(target, **options)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
     model.tokenizer = tiny("qwen3").tokenizer
-    with pytest.warns(LlamalabWarning, match="not the one that you assigned"):
-        model.with_weights({}).save(target)
+    twin = model.with_weights({})
+    with refused("not the one that you assigned"):
+        twin.save(target)
+    assert target.read_text() == "mine"
+    twin.tokenizer = None
+    assert reloaded(twin.save(target)).tokenizer.encode("Hi") == tiny().tokenizer.encode("Hi")
 
 
 def test_a_model_never_overwrites_its_own_file(tmp_path):

@@ -91,11 +91,11 @@ def test_keywords_that_make_no_sense(tokenizer, prompt, keywords, message):
         prompt_ids(tokenizer, prompt, **keywords)
 
 
-def test_what_a_template_would_lose_is_a_warning(tokenizer):
-    with pytest.warns(llamalab.LlamalabWarning, match="no place for tools"):
+def test_what_a_template_would_lose_is_refused(tokenizer):
+    with refused("no place for tools"):
         tokenizer.encode_chat(ASK, tools=TOOLS)
     chat = [{"role": "system", "content": "Be brief"}, *ASK]
-    with pytest.warns(llamalab.LlamalabWarning, match="drops system messages"):
+    with refused("drops system messages"):
         tokenizer.encode_chat(chat, chat_template="{{ messages[-1].content }}")
     assert tokenizer.render_chat(chat, chat_template="{{ messages[0].content | upper }}") == "BE BRIEF"
 

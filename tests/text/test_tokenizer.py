@@ -169,9 +169,13 @@ def test_an_unknown_or_broken_tokenizer(tmp_path, key, value, message):
         llamalab.load_tokenizer(altered(tmp_path, metadata={f"tokenizer.ggml.{key}": value}))
 
 
-def test_an_unnamed_splitter_is_a_warning(tmp_path):
-    with pytest.warns(llamalab.LlamalabWarning, match="pre-tokenizer"):
-        llamalab.load_tokenizer(altered(tmp_path, metadata={"tokenizer.ggml.pre": None}))
+def test_an_unnamed_splitter_is_refused_with_advice_that_works(tmp_path):
+    unnamed = altered(tmp_path, metadata={"tokenizer.ggml.pre": None})
+    with refused("--set tokenizer.ggml.pre="):
+        llamalab.load_tokenizer(unnamed)
+    llamalab.convert(unnamed, named := tmp_path / "named.gguf", metadata={"tokenizer.ggml.pre": "gpt-2"})
+    tokenizer = llamalab.load_tokenizer(named)
+    assert tokenizer.decode(tokenizer.encode("Hi there", False)) == "Hi there"
 
 
 def test_bad_arguments():
