@@ -50,10 +50,18 @@ def tokenizer_findings(a: GGUFFile, b: GGUFFile) -> list[Finding]:
     if not any("tokenizer.ggml.model" in file.metadata for file in (a, b)):
         return []
     try:
-        one, other = (Side(file, read_tokenizer(Metadata(file.metadata, file.path.name))) for file in (a, b))
+        one = _side(a)
+        try:
+            other = _side(b)
+        except LlamalabError as error:
+            return [Finding("token ids", "FAULT", f"B's tokenizer does not load. {error}")]
         return [_token_ids(one, other), _chat_template(one, other), _stop_tokens(one, other)]
     except LlamalabError as error:
         return [Finding("token ids", "skipped", str(error))]
+
+
+def _side(file: GGUFFile) -> Side:
+    return Side(file, read_tokenizer(Metadata(file.metadata, file.path.name)))
 
 
 def _token_ids(a: Side, b: Side) -> Finding:

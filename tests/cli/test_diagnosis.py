@@ -98,6 +98,11 @@ def test_a_wrong_key(diff, tmp_path, keys, subject, message):
     assert subject in faults(findings) and re.search(message, findings[subject])
 
 
+def test_a_tokenizer_that_no_longer_loads_is_a_fault(diff, tmp_path):
+    findings = diff(tiny_path(), altered(tmp_path, metadata={"tokenizer.ggml.pre": None}))
+    assert "token ids" in faults(findings) and "does not name its pre-tokenizer" in findings["token ids"]
+
+
 def test_another_way_to_store_the_same_weights_is_no_fault(diff, tmp_path):
     model = tiny("mixtral")
     tensors = {"output.weight": model.weights.output.weight.to_float32()}
