@@ -53,7 +53,7 @@ def converted_copy(folder: Path) -> Path:
             outdated.unlink()
     if settled and not remembered:
         with suppress(OSError):
-            stamp_file.write_text(f"{stamp} {contents}", encoding="ascii")
+            stamp_file.write_text(f"{stamp} {contents}", encoding="utf-8")
     return copy
 
 
@@ -94,7 +94,7 @@ def _has_settled(folder: Path) -> bool:
 
 def _remembered_contents(stamp_file: Path, stamp: str) -> str | None:
     with suppress(OSError, ValueError):
-        remembered_stamp, contents = stamp_file.read_text(encoding="ascii").split()
+        remembered_stamp, contents = stamp_file.read_text(encoding="utf-8").split()
         if remembered_stamp == stamp and len(contents) == len(stamp):
             return contents
     return None

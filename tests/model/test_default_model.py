@@ -47,9 +47,11 @@ def test_numba_matches_numpy_in_each_format(tmp_path, default_model, kind):
     assert distance(model.logits(ids), logits) < tolerance
     assert distance(model.logits(ids[:3]), logits[:3]) < tolerance
     assert distance(token_by_token(model, ids), logits) < tolerance
-    stepped = model.with_ops(add=np.add)  # which never rounds
-    assert distance(stepped.logits(ids), logits) < 2e-5
-    assert distance(token_by_token(stepped, ids[:5]), logits[:5]) < 2e-5
+    assert distance(model.with_ops(add=np.add).logits(ids[:3]), model.logits(ids[:3])) < 1e-6
+    assert distance(model.trace(ids, keep="logits")["logits"], logits) < 2e-5  # a trace never rounds
+    cache = model.new_cache()
+    one_by_one = [model.trace([token], keep="logits", cache=cache)["logits"] for token in ids[:5]]
+    assert distance(np.vstack(one_by_one), logits[:5]) < 2e-5
     path.unlink()
 
 

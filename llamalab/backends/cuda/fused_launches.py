@@ -127,13 +127,9 @@ class Fused(Plain):
         kv_heads, table, window = v.shape[1], keys.table, int(window) or None
         shape = Heads(heads, kv_heads, min(keys.slots, values.slots))  # aligned only if both are
         group, turned = heads // kv_heads, self._scratch("queries", out.size)
-        kernel, grid = (
-            attention.rope_and_append(shape, _turning(q), _turning(k)),
-            ceil_div(heads + 2 * kv_heads, 4),
-        )
-        first = Launch(
-            kernel, (grid, rows), (WARP, 4), (table, q[:5], k[:5], v, keys.where, values.where, turned)
-        )
+        kernel = attention.rope_and_append(shape, _turning(q), _turning(k))
+        grid = ceil_div(heads + 2 * kv_heads, 4), rows
+        first = Launch(kernel, grid, (WARP, 4), (table, q[:5], k[:5], v, keys.where, values.where, turned))
         args = turned, keys.where, values.where, float(scale), window
 
         # If there is room for as many sequences as rows, then most rows are a sequence of their own.
@@ -141,11 +137,8 @@ class Fused(Plain):
             tile = tuning.flash_tile(shape, rows)
             runs = ceil_div(rows * group, 16 * tile.warps) + keys.sequences - 1
             args = table, keys.starts, keys.sequences, *args, out
-            threads = (WARP * tile.warps,)
-            return [
-                first,
-                Launch(flash.flash(tile), (kv_heads, runs), threads, args, tile.registers, tile.shared_bytes),
-            ]
+            grid, block = (kv_heads, runs), (WARP * tile.warps,)
+            return [first, Launch(flash.flash(tile), grid, block, args, tile.registers, tile.shared_bytes)]
 
         warps, splits = max(n for n in range(1, 9) if group % n == 0), tuning.attention_splits(rows)
         parts = (

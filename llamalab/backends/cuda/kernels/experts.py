@@ -55,7 +55,7 @@ def group_by_expert(count: Integers, k: int, chosen: Integers, counts: Integers,
 
 
 @device
-def group_member(groups: Any, expert: int, index: int, sharing: int) -> tuple[int, int]:
+def group_member(groups: Any, expert: int, index: int, sharing: int) -> tuple[Any, Any]:
     """The row of the result, and the row of x, for an expert's `index`-th token. With no groups, `index`."""
     if groups is not None:
         row = groups[0][expert * groups[1] + index]

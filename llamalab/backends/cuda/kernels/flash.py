@@ -99,7 +99,7 @@ def flash(tile: FlashTile) -> Any:
         return low, block_queries * (number - starts[low] * group // block_queries - low)
 
     @device
-    def own_item(turn: int) -> tuple[int, int]:
+    def own_item(turn: int) -> tuple[Any, Any]:
         """The line and the octet that this thread copies. In the last turn, it may be past the last line."""
         i = uint32(turn * threads + natural(cuda.threadIdx.x))
         return i // octets, i % octets
