@@ -28,7 +28,9 @@ from llamalab.files.blocks import Array
 from llamalab.files.tensor import Tensor
 
 WORKSPACE = 200_000_000  # bytes to leave for the values between kernels
-BYTES_KEPT = 2_000_000_000  # of a runner's programs
+# The largest programs need several GB for a text's logits. A card with less to spare takes smaller chunks.
+ROOMY, SMALLER_CHUNK = 8_000_000_000, 512
+KEPT_SHARE = 1 / 32  # of the card's memory: the most for spare caches, and the most for a runner's programs
 
 
 class CudaBackend(Backend):
@@ -40,10 +42,13 @@ class CudaBackend(Backend):
     def __init__(self, weights: Sequence[Tensor | Array] = (), cache_bytes: int = 0) -> None:
         """Given what the model will place, refuse now what could not be finished."""
         self.memory = gpu().name
-        self.spares = Spares(gpu().free_and_total()[1] // 32)
+        self.kept_bytes = int(gpu().free_and_total()[1] * KEPT_SHARE)
+        self.spares = Spares(self.kept_bytes)
         nbytes = sum(bytes_on_gpu(weight) for weight in weights if isinstance(weight, Tensor))
         advice = 'Choose a smaller model, a Q4_K_M file or a smaller context, or load with backend="numba".'
         self.require_memory(nbytes + cache_bytes + WORKSPACE, "This model, with one cache,", advice)
+        if self.free_memory() < nbytes + cache_bytes + ROOMY:
+            self.chunk = SMALLER_CHUNK
         self.picker: Picker | None = None
         # The programs and the picker each have one workspace. A callback takes the lock a second time.
         self.lock = threading.RLock()
@@ -141,7 +146,7 @@ class Replayer:
 
     def __init__(self, backend: CudaBackend, forward: Forward, layout: Layout) -> None:
         self.backend, self.forward, self.layout = backend, forward, layout
-        self.programs = Programs[Program](BYTES_KEPT)
+        self.programs = Programs[Program](backend.kept_bytes)
 
     def program(self, step: Step, breakpoints: Breakpoints) -> Program:
         capacities = padding.capacity(step.tokens), padding.capacity(len(step.spans))
