@@ -60,7 +60,7 @@ def main(major, minor, folder):
     for op, examples in EXAMPLES.items():
         outcome(backend, op, examples[-1])
     # Equal sizes make several matrices share one kernel, and so save time.
-    sizes = dict(dim=32, ffn_dim=512, head_size=16, heads=2, kv_heads=2, vocabulary=32, biases=True)
+    sizes = dict(dim=32, ffn_dim=1024, head_size=16, heads=2, kv_heads=2, vocabulary=32, biases=True)
     path = micro_model(
         Path(folder, "micro"), **MODELS["head-norms"] | sizes, metadata={"attention.sliding_window": 4}
     )
