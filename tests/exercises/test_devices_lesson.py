@@ -64,6 +64,13 @@ def test_the_shards_may_not_come_from_a_generator_which_one_pass_would_use_up():
     assert "Return a list" in refusal("split_attention", lambda *given: iter(split_attention(*given)))
 
 
+def test_a_dict_of_lists_is_told_to_be_a_list_of_dicts():
+    def by_name(w, devices):
+        return {name: [shard[name] for shard in split_mlp(w, devices)] for name in MLP}
+
+    assert "a dict for each device" in refusal("split_mlp", by_name)
+
+
 def test_the_last_shard_may_not_take_only_what_is_left_over():
     def rounded_up(w, devices):
         size = -(-len(w["ffn_gate"]) // devices)
@@ -134,6 +141,7 @@ def test_what_the_lesson_says_of_the_links_holds_for_the_recorded_h100():
     assert 1 < speed_up(1, 4, 450e9, 3e-6) < speed_up(512, 4, 450e9, 3e-6) < 3
     assert speed_up(1, 4, 12.5e9, 10e-6) == pytest.approx(1, abs=0.1)
     assert speed_up(512, 4, 12.5e9, 10e-6) < 1 < speed_up(512, 4, 125e9, 10e-6)
+    assert speed_up(1, 4, np.inf, 10e-6) <= 1  # the latency alone uses up all the time that is saved
 
 
 def test_after_the_first_micro_batch_the_slowest_stage_sets_the_pace():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from llamalab import exercises
-from llamalab.course.lessons.lesson23 import evict_leaf, match_and_insert
+from llamalab.course.lessons.prefix_tree import evict_leaf, match_and_insert
 from llamalab.course.load import PoolScheduler, Request, goodput, nearest_rank, random_requests, serve
 from llamalab.generation.scheduler import Scheduler
 from tests.lesson_code import defined_in
@@ -145,7 +145,8 @@ def test_goodput_is_the_lessons_example_and_may_be_written_with_pairs():
 
     assert goodput([0, 1], [[1, 2, 3], [4, 5]], 2, 1.5) == 0.2
     assert exercises.check("goodput", with_pairs)
-    for some in (slice(1, None), slice(-1), slice(3)):
+    assert "after the first token" in refusal("goodput", partial(with_pairs, gaps=slice(1, None)))
+    for some in (slice(-1), slice(3)):
         refusal("goodput", partial(with_pairs, gaps=some))
 
 
@@ -189,6 +190,24 @@ def test_the_tree_may_be_walked_by_recursion():
     refusal("evict_leaf", partial(evict, key=lambda leaf: (leaf["depth"], leaf["used"])))
     refusal("evict_leaf", partial(evict, key=lambda leaf: leaf["block"]))
     assert "the time 0" in refusal("evict_leaf", partial(evict, key=lambda leaf: leaf["used"] or math.inf))
+    refusal("evict_leaf", partial(evict, key=lambda leaf: min(leaf["used"], 100)))  # as if from `best = 100`
+
+
+def test_a_match_counts_a_repeated_block_and_a_node_of_time_zero():
+    def by_index(root, blocks, now):
+        found = match_and_insert(root, blocks, now)
+        return blocks.index(blocks[found - 1]) + 1 if found else 0
+
+    def by_time(node, blocks, now):
+        found = 0
+        for block in blocks:
+            node = node["children"].setdefault(block, {"used": 0, "children": {}})
+            found += node["used"] > 0
+            node["used"] = now
+        return found
+
+    refusal("match_and_insert", by_index)
+    refusal("match_and_insert", by_time)
 
 
 def test_nodes_that_share_their_children_are_explained():

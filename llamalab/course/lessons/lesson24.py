@@ -33,6 +33,8 @@ def _shards(names: tuple[str, ...], function: Function, *arguments: Any) -> Any:
         return None
     if isinstance(shards, Iterator):
         raise LlamalabError("Return a list. The engine reads the shards in every pass, and not just once")
+    if isinstance(shards, dict):
+        raise LlamalabError("Return a list with a dict for each device, and not a single dict")
     matrices = [[shard[name] for name in names] for shard in shards]
     return {"shapes": [[np.shape(matrix) for matrix in own] for own in matrices], "matrices": matrices}
 
@@ -122,8 +124,8 @@ def _slipped_attention(slip: str, w: Matrices, devices: int, head_size: int) -> 
         kv_rows, q_rows = kv_rows.ravel(), q_rows.ravel()
     elif slip == "query heads":
         q_rows = q_rows.reshape(-1, head_size)
-    elif slip == "dim":
-        group = w["attn_q"].shape[1] // len(w["attn_k"])
+    elif slip in ("dim", "groups of 2", "groups of 3"):
+        group = {"groups of 2": 2, "groups of 3": 3}.get(slip, w["attn_q"].shape[1] // len(w["attn_k"]))
         q_rows = np.arange(group * kv_rows.size).reshape(len(kv_rows), -1)
     elif slip == "no group":
         q_rows = kv_rows
@@ -135,6 +137,9 @@ def _slipped_attention(slip: str, w: Matrices, devices: int, head_size: int) -> 
     shards = []
     for kv, q in zip(np.array_split(kv_rows, devices), np.array_split(q_rows, devices), strict=True):
         kv, q = kv_rows.ravel() if slip == "all keys" else kv.ravel(), q.ravel()
+        q = q[q < len(w["attn_q"])]  # a slice stops at the end of the matrix
+        if slip == "from zero":
+            kv, q = kv - kv[0], q - q[0]
         output = w["attn_output"][q] if slip == "outputs" else w["attn_output"][:, q]
         matrices = w["attn_q"][q], w["attn_k"][kv], w["attn_v"][kv], output
         shards.append(dict(zip(ATTENTION, matrices, strict=True)))
@@ -180,6 +185,9 @@ def split_attention(w, devices, head_size):
                 "Several query heads read each KV head, so a device needs more of `attn_q` than of `attn_k`."
             ),
             "dim": "Count the query heads from the outputs of `attn_q`, which need not number `dim`.",
+            "groups of 2": "A KV head need not have 2 query heads. Find the number from the shapes.",
+            "groups of 3": "A KV head need not have 3 query heads. Find the number from the shapes.",
+            "from zero": "Every device starts at head 0. Start each one where the device before it stopped.",
             "interleaved": (
                 "The query heads of one group are neighbours: head `h` reads KV head `h // group`."
             ),
@@ -213,8 +221,10 @@ def _slipped_ring(slip: str, chunks: np.ndarray, rank: int) -> Program:
     devices = len(chunks)
     if slip == "copy":
         chunks = chunks.copy()
-    steps = {"half": devices - 1, "too many": 2 * devices}.get(slip, 2 * (devices - 1))
-    adding = {"adds": steps, "replaces": 0, "half": steps, "late": devices}.get(slip, steps // 2)
+    steps = devices - 1 if slip == "half" else 2 * (devices - 1)
+    if slip in ("too many", "goes on"):
+        steps = 2 * devices
+    adding = {"adds": steps, "replaces": 0, "too many": devices, "late": devices}.get(slip, devices - 1)
     index = 0 if slip == "no rank" else rank
     for step in range(steps):
         received = yield chunks[index]
@@ -300,6 +310,7 @@ def ring_all_reduce(chunks, rank):
                 "After the reduce-scatter, each device has only one finished chunk. Go on to the all-gather."
             ),
             "too many": "Each half takes `devices - 1` steps, since a device has its own part already.",
+            "goes on": "The sums were already finished after `2 * (devices - 1)` steps. Stop there.",
             "adds": (
                 "In the all-gather, a chunk arrives as a finished sum. Replace yours with it, and do not add."
             ),
