@@ -130,6 +130,10 @@ def decode_by_table(block):
     return np.float32([math.ldexp(table[code], block[0] - 127) for code in codes])
 
 
+def decode_by_gguf(block):
+    return gguf.dequantize(np.frombuffer(block, np.uint8), TYPES.MXFP4)
+
+
 def step_in_place(weights, column, rounded, coefficients):
     weights[:] = gptq_step(weights, column, rounded, coefficients)
     return weights
@@ -151,6 +155,7 @@ def step_in_place(weights, column, rounded, coefficients):
         ("gptq_step", lambda w, at, _, c: gptq_step(w, at, np.round(w[:, at]), c), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c[::-1]), False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block).astype(np.float16), False),
+        ("decode_mxfp4", decode_by_gguf, False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block).round(8), False),
     ],
 )

@@ -41,6 +41,16 @@ def first_repeat(answers):
     return next((vote for vote in given if given.count(vote) > 1), given[0] if given else None)
 
 
+def by_bincount(answers):
+    given = votes(answers)
+    return max(given, key=lambda vote: np.bincount(given)[vote], default=None)
+
+
+def by_identity(answers):
+    given = votes(answers)
+    return max(given, key=lambda vote: len([other for other in given if other is vote]), default=None)
+
+
 def by_simulation(samples, right, k):
     return np.mean(np.random.default_rng(0).hypergeometric(right, samples - right, k, 10_000) > 0)
 
@@ -49,6 +59,7 @@ def by_simulation(samples, right, k):
     ("name", "answer", "passes"),
     [
         ("majority_vote", by_counter, True),
+        ("majority_vote", by_bincount, True),
         ("majority_vote", lambda answers: np.int64(by_counter(answers)) if votes(answers) else None, True),
         ("pass_at_k", lambda n, c, k: 1 - math.comb(n - c, k) / math.comb(n, k), True),
         ("pass_at_k", lambda n, c, k: 1 - np.prod(1 - k / np.arange(n - c + 1, n + 1)), True),
@@ -56,6 +67,7 @@ def by_simulation(samples, right, k):
         ("majority_vote", lambda answers: by_counter(answers[::-1]), False),
         ("majority_vote", lambda answers: by_counter(answers[:8]), False),
         ("majority_vote", lambda answers: by_counter(answers) if any(answers) else None, False),
+        ("majority_vote", by_identity, False),
         ("majority_vote", longest_run, False),
         ("majority_vote", first_repeat, False),
         ("pass_at_k", by_simulation, False),
@@ -84,6 +96,7 @@ def test_an_answer_that_does_not_count_votes_is_not_told_about_ties(answer):
         (lambda n, c, k: 1 - math.prod((n - c) / (n - i) for i in range(k)), "numerator falls"),
         (lambda n, c, k: 1 if c >= k else 1 - math.comb(n - c, k) / math.comb(n, k), "miss them all"),
         (lambda n, c, k: float(c > 0), "all the samples"),
+        (lambda n, c, k: 1 - math.comb(n - c, k) // math.comb(n, k), "divide with"),
     ],
 )
 def test_mistakes_that_agree_on_one_case_each_get_their_own_advice(answer, advice):

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from llamalab.course.exercise import Exercise, Function
+from llamalab.course.lessons.borrowing import refuse_borrowed
 from llamalab.course.simulations import gptq_step
 
 
@@ -134,6 +135,8 @@ def _step_slipped(
         "one error": np.full_like(errors, errors.mean()),
     }
     changes = np.outer(wrong_errors.get(slip, errors), coefficients)
+    if slip == "no outer product":
+        changes = errors * coefficients
     if slip == "next only":
         changes[:, 1:] = 0
     result = weights.copy()
@@ -167,6 +170,7 @@ def gptq_step(weights, column, rounded, coefficients):
             "no error": "The later columns did not move. Compute the errors before you overwrite the column.",
             "absolute": "Keep each error's sign: a weight that was rounded up needs the opposite correction.",
             "one error": "You use one error for all the rows. Each row passes on its own.",
+            "no outer product": "You need every row's error times every coefficient. Use `np.outer`.",
             "next only": "Only the next column moved. Every later column gets its part of the error.",
             "replaced": "You replace the later weights with their corrections. Add the corrections to them.",
             "not rounded": "The later columns are right, but the column itself must now hold `rounded`.",
@@ -196,6 +200,12 @@ def _block_cases() -> Iterator[tuple[bytes]]:
         yield (bytes([exponent, *random.integers(256, size=16).tolist()]),)
 
 
+def _own_decoding(function: Function, block: bytes) -> object:
+    weights = function(block)
+    refuse_borrowed(function, "dequantize")
+    return weights
+
+
 def _block_slipped(slip: str, block: bytes) -> np.ndarray:
     packed = np.frombuffer(block[1:], np.uint8).astype(int)
     low, high = packed & 15, packed >> 4
@@ -211,6 +221,8 @@ def _block_slipped(slip: str, block: bytes) -> np.ndarray:
         "integers": np.arange(16) - 8,
         "no sign": np.append(positive, positive),
         "wrapped sign": np.append(positive, 255 * positive),
+        "reversed sign": np.append(-positive, positive),
+        "unmasked": np.append(positive, -16 * np.append([0.5, 0.75], positive[2:])),
         "mirrored": np.append(positive, -positive[::-1]),
     }
     levels = wrong_levels.get(slip, np.append(positive, -positive))
@@ -241,6 +253,7 @@ def decode_mxfp4(block):
         "`np.where(exponent == 0, ...)` picks the formula. Then multiply by `2.0 ** (block[0] - 127)`.",
     ],
     cases=_block_cases,
+    observe=_own_decoding,
     atol=0,
     mistakes={
         partial(_block_slipped, slip): hint
@@ -253,6 +266,8 @@ def decode_mxfp4(block):
             "no sign": "No weight comes out negative. The top bit of each code is its sign.",
             "wrapped sign": "Your sign is 255 where it should be -1, because a `uint8` cannot go below 0. "
             "Convert the codes with `.astype(int)`.",
+            "reversed sign": "Every sign is reversed. A sign bit of 1 means negative.",
+            "unmasked": "The sign bit gets into your exponent. Keep only two bits: `(code >> 1) & 3`.",
             "mirrored": "The negative levels are in the wrong order. Code 8 + n is minus code n.",
             "no scale": "The codes are right. Now multiply them by the block's scale.",
             "the example's": "Your scale is always 0.5. Work it out from the block's first byte.",

@@ -18,6 +18,9 @@ def _vote_slipped(slip: str, answers: list[int | None]) -> int | None:
     if not votes and slip != "no votes":
         return None
 
+    if slip == "identity":
+        return max(votes, key=lambda vote: sum(other is vote for other in votes))
+
     most = max(map(votes.count, votes))
     tied = [vote for vote in votes if votes.count(vote) == most]
     reached = [vote for at, vote in enumerate(votes) if votes[: at + 1].count(vote) == most]
@@ -50,7 +53,7 @@ def majority_vote(answers):
         ([61, 59, None, 59, 70],),
         ([80, 12, 12, 95, 12, 80],),
         ([None, None, None, 41, 8, 8],),
-        ([4, 9, 9, 4, -2, 4],),  # the winner's votes are never neighbours
+        ([4, 9, 9, 4, 2, 4],),  # the winner's votes are never neighbours
         ([1, 1, 1, 2, 3, 5, 6, 7, 9, 9, 9, 9],),  # the winner comes late
         ([7, 3, 3, 7],),  # ties, which no order but that of the list settles
         ([3, 7, 7, 3],),
@@ -58,6 +61,7 @@ def majority_vote(answers):
         ([9, None, 50, 20, 80, 80, 20, 50],),
         ([5, 0, 0],),
         ([0, None, 0],),  # there are votes, although all of them are false
+        ([12, int("300"), int("300")],),  # equal numbers that are not the same object
         ([42],),
         ([None, None],),
         ([],),
@@ -77,6 +81,7 @@ def majority_vote(answers):
             "zero wins": "When 0 wins, you return `None`. But 0 is an answer like any other.",
             "first to reach": "In a tie you take the first to collect its votes. Take the one whose first "
             "vote is earliest.",
+            "identity": "Equal answers are counted apart. Compare numbers with `==`, not with `is`.",
             "count": "You return the number of votes. Return the answer that got them.",
             "over half": "The winner need not have over half the votes. The commonest answer wins.",
         }.items()
@@ -90,6 +95,12 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
     for drawn in range(k):  # each draw leaves one wrong sample fewer to draw from
         all_wrong *= max(wrong - drawn, 0) / (samples - drawn)
     return 1 - all_wrong
+
+
+def _by_factorials(samples: int, right: int, k: int) -> float:
+    """Right, except that it raises when there are fewer than k wrong samples."""
+    wrong = samples - right
+    return 1 - math.factorial(wrong) / math.factorial(wrong - k) / math.perm(samples, k)
 
 
 PASS_AT_K = Exercise(
@@ -134,6 +145,7 @@ def pass_at_k(samples, right, k):
         lambda n, c, k: 1.0 if c >= k else pass_at_k(n, c, k): (
             "Even with k right samples, the draws can miss them all. Compare k with the number of wrong ones."
         ),
+        _by_factorials: "With fewer than k wrong samples, one draw must be right. Return 1 in that case.",
         lambda n, c, k: c / n: "That is pass@1. With k draws, there are more chances to get a right one.",
         lambda n, c, k: k * c / n: (
             "You add up the chances of the k draws. But two right samples together are only one success."
@@ -145,7 +157,9 @@ def pass_at_k(samples, right, k):
             "That is the chance that all k are right. One right sample is enough."
         ),
         lambda n, c, k: pass_at_k(n, n - c, k): "You swapped the right samples and the wrong ones.",
-        lambda n, c, k: float(c > 0): "That is the result for all the samples. Only k of them are drawn.",
+        lambda n, c, k: float(c > 0): (
+            "Your chance is always 0 or 1. Draw only k, not all the samples, and divide with `/`, not `//`."
+        ),
         lambda n, c, k: 1.0 if k == n else pass_at_k(n, c, k): (
             "Drawing all the samples does not help if none of them is right."
         ),
