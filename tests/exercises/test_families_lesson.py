@@ -60,6 +60,11 @@ def test_a_delta_rule_that_scales_only_the_value_is_told_so():
     assert "only the value" in exercises.check("delta_rule", typed(answer)).message
 
 
+def test_a_delta_rule_that_returns_its_state_too_is_told_so():
+    answer = OTHER_WAYS["delta_rule"].replace("return np.array(out)", "return np.array(out), state")
+    assert "Return only `out`" in exercises.check("delta_rule", typed(answer)).message
+
+
 def test_a_delta_rule_that_rescales_its_keys_is_told_so():
     def answer(q, k, *others):
         return delta_rule(q, k / np.linalg.norm(k, axis=1, keepdims=True), *others)

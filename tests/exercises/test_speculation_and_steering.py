@@ -139,6 +139,7 @@ def f(machine, state, pieces, eos):
         ("at is not None", "bool(at)", "may end in state 0"),
         ("len(machine) - 1", "3", "The last state is"),
         ("state == len(machine) - 1", "machine[state] == machine[-1]", "EOS is allowed too early"),
+        ("token == eos", "piece == '<end>'", "Find it by its id"),
     ],
 )
 def test_a_slip_in_the_allowed_tokens_fails(old, new, words):

@@ -80,7 +80,7 @@ def delta_rule(
     return out
 
 
-def _slipped_delta(slip: str, q: Any, k: Any, v: Any, decay: Any, beta: Any, state: Any) -> np.ndarray:
+def _slipped_delta(slip: str, q: Any, k: Any, v: Any, decay: Any, beta: Any, state: Any) -> Any:
     state, out = state.copy() if slip == "copy" else state, np.empty_like(v)
     state *= slip != "afresh"
     if slip == "unit keys":
@@ -94,7 +94,7 @@ def _slipped_delta(slip: str, q: Any, k: Any, v: Any, decay: Any, beta: Any, sta
         state += np.outer(k[t], writes.get(slip, beta[t] * (v[t] - recalled)))
         state *= decay[t] if slip == "late decay" else 1
         out[t] = {"early": early, "by key": k[t] @ state}.get(slip, q[t] @ state)
-    return out
+    return (out, state) if slip == "both" else out
 
 
 def _memory_cases() -> Iterator[tuple[np.ndarray, ...]]:
@@ -135,6 +135,7 @@ def delta_rule(q, k, v, decay, beta, state):
         for slip, hint in {
             "sum": "You added the whole value, so old and new pile up. Write only the error.",
             "copy": "The result is right, but the caller's state is unchanged. Use `*=` and `+=` on it.",
+            "both": "Return only `out`. The caller already has `state`, which you changed in place.",
             "afresh": "You started from an empty memory. `state` holds what the earlier tokens wrote.",
             "early": "A token reads after it writes, as it attends to itself in attention.",
             "by key": "You read with the key. The output is what the query recalls.",

@@ -64,7 +64,7 @@ def route(scores, k):
             "unscaled": "The shares that are left sum to less than 1. Divide them by their sum.",
             "worst": "You kept the lowest scores. NumPy sorts upwards, so the best come last.",
             "shared": "All the tokens got the same experts. Each token chooses its own.",
-            "equal": "The chosen experts all got the same share. Take the softmax of their scores.",
+            "equal": "The shares are all equal. Take the softmax of the chosen scores, without clipping.",
             "zeroed": "A score of 0 still gets a share, since `exp(0)` is 1. Use `-np.inf`.",
             "overflow": "`exp` overflowed. Subtract each row's largest score first.",
             "masked overflow": "`exp` overflowed, and `inf * 0` is NaN. Subtract each row's largest first.",
