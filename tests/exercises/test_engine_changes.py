@@ -106,6 +106,41 @@ RIGHT = "Right on all"
         ),
         ("lookup", "ids[end : end + most]", "ids[:-n][end : end + most]", "may include the last"),
         ("accept_or_resample", "not missing.any()", "(target == draft).any()", "should be"),
+        ("accept_or_resample", "not missing.any()", "np.array_equal(target, draft)", RIGHT),
+        ("accept_or_resample", "not missing.any()", "chance == 1", "even when the chance is 1"),
+        ("accept_or_resample", "not missing.any()", "target[guess] == draft[guess]", "should be"),
+        ("accept_or_resample", "not missing.any()", "missing.sum() < 0.01", "should be"),
+        ("accept_or_resample", "return chance, target", "return chance, None", "should be"),
+        ("accept_or_resample", "return chance, target", "return chance, missing", "should be"),
+        ("accept_or_resample", "return chance, target", "return chance, np.ones(3) / 3", "return `target`"),
+        ("accept_or_resample", "    if not", "    missing[guess] = 0\n    if not", "should be"),
+        (
+            "expected_gain",
+            "tokens / (1 + guesses * cost)",
+            "max(1, tokens / (1 + guesses * cost))",
+            "below 1",
+        ),
+        ("schedule", "(running | waiting)", "{**running, **waiting}", RIGHT),
+        ("schedule", "(running | waiting)", "(running.update(waiting) or running)", "argument number 1"),
+        (
+            "schedule",
+            "return plan",
+            "[waiting.pop(name, 0) for name in plan]\n    return plan",
+            "argument number 2",
+        ),
+        ("schedule", "if len(plan)", "if not name or len(plan)", "should be"),
+        ("attend_each", "    return np", "    batch.clear()\n    return np", "leave the batch as it is"),
+        ("serve", "token in stop_ids or", "token == min(stop_ids) or", "should be"),
+        ("shared_blocks", "ids[:end] != text[:end]", "set(ids[:end]) != set(text[:end])", "should be"),
+        ("speculate", "len(reply) < max_tokens", "len(reply) <= max_tokens", "tokens already"),
+        ("speculate", "len(reply) < max_tokens", "True", "tokens already"),
+        ("speculate", "token in stop_ids or", "token == min(stop_ids) or", "stop_ids"),
+        (
+            "speculate",
+            "                return reply",
+            "                break",
+            "end the loop at a stop token",
+        ),
         ("remember_paged", "pool[block, position % block_size]", "pool[block][position % block_size]", RIGHT),
         ("remember_paged", "pool[block, position", "pool[table][table.index(block), position", "a copy"),
         (
@@ -156,6 +191,35 @@ def test_a_scheduler_that_sorts_the_running_requests_is_told_so(key):
         return schedule(dict(sorted(running.items(), key=key)), waiting, *limits)
 
     assert "Do not sort" in exercises.check("schedule", answer).message
+
+
+def test_a_loop_may_look_at_the_limit_only_after_each_round():
+    source = repr(exercises.solution("speculate")).replace("len(reply) < max_tokens", "True")
+    source = source.replace(
+        "        unread = [reply",
+        "        if len(reply) == max_tokens:\n            break\n        unread = [reply",
+    )
+    assert exercises.check("speculate", defined(source, "speculate"))
+
+
+def test_a_loop_that_feeds_the_last_token_of_its_reply_has_a_needless_pass():
+    source = repr(exercises.solution("speculate"))
+    source = source.replace("\n    return reply", "\n    step(unread, start)\n    return reply")
+    assert "'needless passes': True" in exercises.check("speculate", defined(source, "speculate")).message
+
+
+def test_a_loop_may_draft_for_a_round_that_it_does_not_run():
+    source = repr(exercises.solution("speculate")).replace("        guesses = draft(ids + reply)\n", "")
+    source = source.replace("    while", "    guesses = draft(ids)\n    while")
+    source = source.replace("unread = [reply[-1]]", "unread, guesses = [reply[-1]], draft(ids + reply)")
+    assert exercises.check("speculate", defined(source, "speculate"))
+
+
+def test_an_allocator_with_the_examples_block_size_is_told_so():
+    def answer(table, free, tokens, block_size):
+        return allocate(table, free, tokens, 4)
+
+    assert "Use `block_size`" in exercises.check("allocate", answer).message
 
 
 def test_an_allocator_that_needs_a_free_block_is_told_so():

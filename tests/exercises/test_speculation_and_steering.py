@@ -57,10 +57,10 @@ def test_the_steering_vector_recovers_a_planted_direction():
 
 
 def returning_early(target, draft, guess):
-    if target[guess] >= draft[guess]:
-        return 1, None
+    if np.allclose(target, draft):
+        return 1, target
     missing = (target - np.minimum(target, draft)).astype(np.float32)
-    return [target[guess] / draft[guess], missing / missing.sum()]
+    return [min(target[guess] / draft[guess], 1), missing / missing.sum()]
 
 
 def with_a_dead_state(machine, state, pieces, eos):
@@ -78,7 +78,7 @@ def with_a_dead_state(machine, state, pieces, eos):
         ("accept_or_resample", returning_early),
         (
             "accept_or_resample",
-            lambda t, d, g: (min(1, t[g] / d[g]), (m := (t - d).clip(0) + 1e-12) / m.sum()),
+            lambda t, d, g: (min(1, t[g] / d[g]), (m := (t - d).clip(0) + 1e-12 * t) / m.sum()),
         ),
         ("expected_gain", lambda a, k, c: (k + 1 if a == 1 else (1 - a ** (k + 1)) / (1 - a)) / (1 + k * c)),
         ("allowed_tokens", with_a_dead_state),

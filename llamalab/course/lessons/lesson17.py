@@ -54,9 +54,9 @@ def schedule(running, waiting, max_seqs, max_tokens):
         ({"b": 6, "a": 3}, {}, 4, 7),
         ({}, {"a": 100}, 4, 16),
         ({"a": 1, "b": 3}, {}, 4, 16),
+        ({0: 1}, {1: 4}, 4, 16),  # `serve` numbers the requests from 0
         ({}, {}, 4, 16),
     ],
-    observe=lambda function, running, waiting, *limits: function(dict(running), dict(waiting), *limits),
     mistakes={
         partial(_slipped_schedule, slip): hint
         for slip, hint in {
@@ -77,6 +77,7 @@ def schedule(running, waiting, max_seqs, max_tokens):
 
 
 def _slipped_allocation(slip: str, table: list[int], free: list[int], tokens: int, block_size: int) -> bool:
+    block_size = 4 if slip == "four" else block_size
     blocks = {"down": tokens // block_size, "spare": tokens // block_size + 1}.get(
         slip, -(-tokens // block_size)
     )
@@ -133,6 +134,7 @@ def allocate(table, free, tokens, block_size):
     mistakes={
         partial(_slipped_allocation, slip): hint
         for slip, hint in {
+            "four": "A block does not always have 4 slots. Use `block_size`.",
             "down": "`//` rounds down, and a block that is partly full is still a block.",
             "spare": "When the tokens fill their last block exactly, they need no other.",
             "negative": "The table has more than enough, so take none. A negative count slices from the end.",
@@ -299,6 +301,7 @@ def shared_blocks(ids, text, table, block_size):
         ([1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 4], [0, 6], 3),  # the other request's last block is not full
         ([1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 4, 5, 6], [4, 0], 3),
         ([1, 2], [1, 2], [4], 3),
+        ([2, 1, 3], [1, 2, 3], [7, 3], 2),  # the same tokens in another order
     ],
     mistakes={
         partial(_slipped_sharing, slip): hint

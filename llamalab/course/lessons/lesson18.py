@@ -1,5 +1,6 @@
 """Lesson 18, Speculative decoding: prompt lookup, the loop, the acceptance rule and the expected gain."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -120,21 +121,35 @@ class StaleText(LlamalabError):
     pass
 
 
+class SpareRound(LlamalabError):
+    pass
+
+
 def _speculated(
     function: Function, step: ToyStep, ids: list[int], draft: ToyDraft, stop_ids: set, max_tokens: int
 ) -> Any:
     """The toy model prefers 9 - t to its real next token t, so only `verify` can tell what that is."""
-    passes: list[int] = []
+    passes: list[int] = []  # how many tokens each pass was fed
     texts: list[list[int]] = []
 
     def watched_draft(text: list[int]) -> list[int]:
-        if list(text[: len(ids)]) != ids or (passes and texts[-1:] == [list(text)]):
+        if list(text[: len(ids)]) != ids:
             raise StaleText("the draft needs the prompt and the whole reply so far")
+        if passes and texts[-1:] == [list(text)]:
+            raise StaleText(
+                "the draft got the same text twice. Add the reply to it, and end the loop at a stop token"
+            )
         texts.append(list(text))
         return draft(text)
 
     def counted_step(fed: list[int], start: int) -> np.ndarray:
-        passes.append(start)
+        if texts:  # the draft's latest text shows how far the reply had come before this round
+            so_far = texts[-1][len(ids) :]
+            if not stop_ids.isdisjoint(so_far):
+                raise SpareRound("the loop ran another round after a token that is in stop_ids")
+            if so_far and len(so_far) >= max_tokens:
+                raise SpareRound("the loop ran another round when the reply had max_tokens tokens already")
+        passes.append(len(fed))
         return step(fed, start)[:, ::-1]
 
     def verify(rows: np.ndarray, guesses: list[int]) -> list[int]:
@@ -146,12 +161,13 @@ def _speculated(
 
     if (reply := function(counted_step, ids, watched_draft, verify, stop_ids, max_tokens)) is None:
         return None
-    # One round gives this many tokens. A prefill by itself is allowed, and so is one round too many.
-    gain = 1 + (draft.guesses if draft.wrong is None else draft.wrong)
-    rounds = len(reply) // gain + 1
+    gain = 1 + (draft.guesses if draft.wrong is None else draft.wrong)  # the tokens of one round
+    chosen = min(len(reply) + 1, max_tokens)  # a shorter reply has chosen a stop token too
+    rounds = max(1, math.ceil(chosen / gain))
+    prefills = int(bool(passes) and passes[0] <= len(ids))  # the prompt may have a pass of its own
     return {
         "reply": reply,
-        "needless passes": len(passes) > rounds + 1,
+        "needless passes": len(passes) > rounds + prefills,
         "fed tokens again": step.fed > len(ids) + len(passes) * (draft.guesses + 1),
     }
 
@@ -241,20 +257,11 @@ def _rule_cases() -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
     yield np.array([0.0, 1.0, 0.0]), np.array([1.0, 0.0, 0.0]), 0  # greedy, and wrong
     yield np.array([0.0, 1.0, 0.0]), np.array([0.0, 1.0, 0.0]), 1  # greedy, and right
     yield target, np.array([0.1, 0.6, 0.3]), 1  # they agree on one token only
+    yield target, np.array([0.1, 0.6, 0.3]), 2  # and that token is the guess
+    yield target, target.copy(), 1  # nothing is missing
+    yield target, np.array([0.499, 0.201, 0.3]), 1  # very little is missing
     target, draft = np.random.default_rng(0).dirichlet(np.ones(20), 2)
     yield target, draft, int(np.argsort(target / draft)[5])
-
-
-def _what_counts(rule: Function, *arguments: Any) -> Any:
-    """After a sure guess, the fallback is never used. So any will do, but for one made by 0 / 0."""
-    answer = rule(*arguments)
-    if not isinstance(answer, tuple | list) or len(answer) != 2:
-        return answer
-    chance, fallback = answer
-    if np.ndim(chance) == 0 and np.isclose(chance, 1):
-        has_nan = fallback is not None and np.isnan(fallback).any()
-        return chance, "a fallback of NaN" if has_nan else "any fallback"
-    return chance, fallback
 
 
 def _rule_slipped(slip: str, target: np.ndarray, draft: np.ndarray, guess: int) -> tuple[float, np.ndarray]:
@@ -268,6 +275,8 @@ def _rule_slipped(slip: str, target: np.ndarray, draft: np.ndarray, guess: int) 
     }
     weights = {"others": others, "abs": np.abs(target - draft), "excess": np.maximum(draft - target, 0)}
     fallbacks = {"target": target, "not rescaled": missing, "0 / 0": missing / missing.sum()}
+    fallbacks["sure"] = target if chance == 1 else fallback
+    fallbacks["uniform"] = fallback if missing.any() else np.full(len(target), 1 / len(target))
     fallbacks |= {name: each / each.sum() for name, each in weights.items() if each.any()}
     return chances.get(slip, chance), fallbacks.get(slip, fallback)
 
@@ -285,11 +294,12 @@ def accept_or_resample(target, draft, guess):
         "If `missing.sum()` is 0, the two agree and nothing is rejected. Give `target` as the fallback.",
     ],
     cases=_rule_cases,
-    observe=_what_counts,
     mistakes={
         partial(_rule_slipped, slip): hint
         for slip, hint in {
             "target": "You fall back on the target itself, which adds to tokens that have enough already.",
+            "sure": "The fallback does not depend on the guess. Work it out even when the chance is 1.",
+            "uniform": "When nothing is missing, return `target` as the fallback.",
             "others": "You leave out only the guess. Take away all that the draft has: `target - draft`.",
             "abs": "Where the draft has more than the target, nothing is missing. Clip at 0, with no `abs`.",
             "excess": "Your fallback is the draft's excess. It should be what the target has more of.",
@@ -336,6 +346,9 @@ def expected_gain(acceptance, guesses, cost):
         lambda a, k, c: _tokens(a, k - 1) / (1 + k * c): (
             "The sum is one term short. If all the guesses are accepted, there are `guesses + 1` tokens."
         ),
+        lambda a, k, c: max(
+            1, expected_gain(a, k, c)
+        ): "The gain can be below 1, when speculation is slower.",
         lambda a, k, c: _tokens(a, k): "That is the tokens of a round. Divide by what the round costs.",
         lambda a, k, c: _tokens(a, k) / (1 + c): "You pay for one guess. Each of them costs `cost`.",
         lambda a, k, c: (1 - a ** (k + 1)) / (1 - a) / (1 + k * c): (

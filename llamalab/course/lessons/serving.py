@@ -37,6 +37,10 @@ class Batch:
         return f"<layer {self.layer} of a toy model, and requests with these new tokens: {requests}>"
 
 
+class BrokenRule(LlamalabError):
+    pass
+
+
 class OpaqueStore:
     """A store that only `my.remember` can use, as the paged ones later in the lesson are."""
 
@@ -70,6 +74,8 @@ def _through_batch(function: Function, case: Batch) -> Any:
     my = SimpleNamespace(**vars(toy))
     my.remember = lambda store, new, start: toy.remember(store.rows, new, start)
     result = function(q, k, v, batch, case.layer, my)
+    if len(batch) != len(case.requests):
+        raise BrokenRule("leave the batch as it is, since the next layer needs it too")
     if not isinstance(result, np.ndarray):
         return result and f"a {type(result).__name__}, and not one array"
     return result, stored
@@ -157,10 +163,6 @@ def serve(prompts: list, engine: "Any", scheduler: "Function", stop_ids: set, lo
                 del running[request]
                 engine.release(request)
     return replies
-
-
-class BrokenRule(LlamalabError):
-    pass
 
 
 class ToyServer:
@@ -261,6 +263,7 @@ def serve(prompts, engine, scheduler, stop_ids, longest):
         ([[1, 2], [3], [9], [4, 4]], ToyServer(2, 9), {3, 7}, 4),  # one reply begins with token 0
         ([[3, 1, 4, 1, 5, 9, 2], [2, 7], [8, 1, 8]], ToyServer(2, 3), {1}, 3),  # chunks
         ([[6], [1, 2], [6]], ToyServer(4, 9), {7, 8}, 1),  # two stop at once
+        ([[6], [7]], ToyServer(2, 9), {7, 8}, 2),  # each has another stop token
         ([], ToyServer(2, 9), {0}, 3),
     ],
     observe=_served,
