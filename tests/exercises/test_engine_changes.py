@@ -3,10 +3,11 @@
 test_learners_engine.py runs their solutions in a real engine, against transformers and the reference.
 """
 
+import numpy as np
 import pytest
 
 from llamalab import exercises
-from llamalab.course.simulations import allocate
+from llamalab.course.simulations import allocate, window_mask
 from llamalab.generation.scheduler import schedule
 from tests.exercises.test_every_exercise import defined
 
@@ -24,6 +25,12 @@ RIGHT = "Right on all"
             "without `my.remember`",
         ),
         ("run_block", "my.head_size", "64", "Use `my.head_size`"),
+        ("run_block", 'w["attn_k"].T', 'w["attn_k"]', "each matrix has its `.T`"),
+        ("run_block", 'w["attn_output"].T', 'w["attn_output"]', "`attn_output` needs its `.T`"),
+        ("run_block", "heads.reshape(len(x), -1)", "heads.reshape(x.shape)", "do not hold `dim` numbers"),
+        ("run_block", "heads.reshape(len(x), -1)", "np.hstack(heads.transpose(1, 0, 2))", RIGHT),
+        # The lesson lets a block add to x in place: it passes a copy wherever it needs x again.
+        ("run_block", 'x = see("mid", x + heads', 'x += see("attn_out", heads', RIGHT),
         (
             "run_block",
             "cache[0], k, start), my.remember(cache[1]",
@@ -40,8 +47,22 @@ RIGHT = "Right on all"
             "tiled_attention",
             "q[i : i + tile] @ k[j : j + tile].T",
             "(q @ k[j : j + tile].T)[i : i + tile]",
+            "Take the queries in tiles too",
+        ),
+        (
+            "tiled_attention",
+            "q[i : i + tile] @ k[j : j + tile].T",
+            "np.einsum('qd,kd->qk', q, k[j : j + tile])[i : i + tile]",
+            "Take the queries in tiles too",
+        ),
+        (
+            "tiled_attention",
+            "q[i : i + tile] @ k[j : j + tile].T",
+            "(k[j : j + tile] @ q[i : i + tile].T).T",
             RIGHT,
         ),
+        ("tiled_attention", "np.tri(len(scores),", "np.tri(tile,", "the last tile is smaller"),
+        ("tiled_attention", "    result =", "    tile = 2\n    result =", "too few queries"),
         ("speak", "< max_tokens", "<= max_tokens", "one token too long"),
         ("evict", "len(cache) + incoming - slots", "cache.held + incoming - cache.slots", RIGHT),
         ("evict", "if excess > 0:", "if (excess := max(0, excess)) >= 0:", RIGHT),
@@ -183,6 +204,17 @@ def test_one_change_to_a_solution_is_judged(name, old, new, words):
     verdict = exercises.check(name, defined(source.replace(old, new), name))
     assert words in verdict.message
     assert bool(verdict) == (words == RIGHT)
+
+
+@pytest.mark.parametrize("number_type", [int, np.uint8, float])
+def test_a_window_mask_of_zeros_and_ones_is_refused(number_type):
+    verdict = exercises.check("window_mask", lambda *sizes: window_mask(*sizes).astype(number_type))
+    assert not verdict
+    assert verdict.message.startswith("Return an array of `bool`")
+
+
+def test_a_window_mask_may_be_lists_of_bool():
+    assert exercises.check("window_mask", lambda *sizes: window_mask(*sizes).tolist())
 
 
 @pytest.mark.parametrize("key", [lambda item: item[0], lambda item: item[1]], ids=["name", "length"])

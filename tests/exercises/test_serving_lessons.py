@@ -10,6 +10,8 @@ import pytest
 from llamalab import exercises
 from llamalab.backends import reference
 from llamalab.course.lessons import lesson15, lesson16, lesson17
+from llamalab.course.lessons.partial_results import merge
+from llamalab.course.simulations import online_softmax
 from tests.support import tiny
 
 random = np.random.default_rng(0)
@@ -87,7 +89,7 @@ def test_a_head_of_zeros_may_have_any_finite_scale():
 def test_the_online_softmax_ends_at_the_log_of_the_sum_of_exponentials():
     scores, best, total = 500 * random.normal(size=40), -np.inf, 0.0
     for tile in np.array_split(scores, 7):
-        best, total = lesson16.online_softmax(best, total, tile)
+        best, total = online_softmax(best, total, tile)
     assert best == scores.max()
     assert best + np.log(total) == pytest.approx(np.logaddexp.reduce(scores))
 
@@ -96,13 +98,13 @@ def test_merging_in_any_order_gives_the_softmaxs_mix():
     scores, v = 5 * random.normal(size=(3, 9)), random.normal(size=(9, 2))
     ones = [(scores[:, [key]], np.ones((3, 1)), np.tile(v[key], (3, 1))) for key in random.permutation(9)]
     while len(ones) > 1:
-        ones = [*ones[2:], lesson16.merge(*ones[:2])]
+        ones = [*ones[2:], merge(*ones[:2])]
     np.testing.assert_allclose(ones[0][2] / ones[0][1], reference.softmax(scores) @ v)
 
 
 def test_merge_must_leave_its_arguments_alone():
     def in_place(a, b):
-        for old, new in zip(a, lesson16.merge(a, b), strict=True):
+        for old, new in zip(a, merge(a, b), strict=True):
             old[:] = new
         return a
 
@@ -131,7 +133,7 @@ def by_merging(product):
         for i in range(0, len(q), tile):
             result, *rest = partial_results(q, k, v, i, tile, product)
             for other in rest:
-                result = lesson16.merge(result, other)
+                result = merge(result, other)
             rows.append(result[2] / result[1])
         return np.vstack(rows)
 

@@ -10,9 +10,9 @@ from playwright.sync_api import expect
 
 from llamalab import measure, widgets
 from llamalab.course.lessons.lesson15 import evict
-from llamalab.course.lessons.lesson16 import online_softmax
 from llamalab.course.lessons.lesson17 import schedule
 from llamalab.course.lessons.serving import serve
+from llamalab.course.simulations import online_softmax
 from tests.browser import drag, point_at
 from tests.support import refused, tiny, tiny_path
 from tests.widgets.figures import crowded_labels

@@ -63,20 +63,20 @@ def toy_parts() -> SimpleNamespace:
     )
 
 
-def _toy_weights() -> dict[str, Any]:
+def _toy_weights(dim: int) -> dict[str, Any]:
     random = np.random.default_rng(14)
-    rows = dict(attn_q=16, attn_k=8, attn_v=8, attn_output=16, ffn_gate=24, ffn_up=24)
-    shapes = {name: (count, 16) for name, count in rows.items()} | {"ffn_down": (16, 24)}
+    shapes = dict(attn_q=(16, dim), attn_k=(8, dim), attn_v=(8, dim), attn_output=(dim, 16))
+    shapes |= dict(ffn_gate=(24, dim), ffn_up=(24, dim), ffn_down=(dim, 24))
 
     def matrix(*shape: int) -> np.ndarray:
         return random.normal(0, 0.3, shape).astype(np.float32)
 
     def block() -> dict[str, np.ndarray]:
-        norms = {"attn_norm": 1 + matrix(16), "ffn_norm": 1 + matrix(16)}
+        norms = {"attn_norm": 1 + matrix(dim), "ffn_norm": 1 + matrix(dim)}
         return norms | {name: matrix(*shape) for name, shape in shapes.items()}
 
     ends = dict(
-        token_embd=matrix(10, 16).astype(np.float16), output_norm=1 + matrix(16), output=matrix(10, 16)
+        token_embd=matrix(10, dim).astype(np.float16), output_norm=1 + matrix(dim), output=matrix(10, dim)
     )
     return {**ends, "blocks": [block(), block()]}
 
@@ -86,6 +86,7 @@ class Feeding:
     """The ids for each of several calls that share a cache."""
 
     steps: list[list[int]]
+    dim: int = 16  # the toy model's four query heads hold 16 numbers, whatever its dim
 
     def results(self, call: Function) -> np.ndarray:
         starts = np.cumsum([0, *map(len, self.steps)]).tolist()
@@ -94,12 +95,14 @@ class Feeding:
         return result
 
     def __repr__(self) -> str:
-        return f"<a toy model, and the ids {', then '.join(map(str, self.steps))}>"
+        model = "a toy model" if self.dim == 16 else f"a toy model with dim {self.dim} and 4 heads of 4"
+        return f"<{model}, and the ids {', then '.join(map(str, self.steps))}>"
 
 
 def _feeding_cases() -> Iterator[tuple[Feeding]]:
     for steps in ([[3]], [[3, 1, 4]], [[3, 1, 4], [1]], [[2, 7], [1, 8, 2], [8]]):
         yield (Feeding(steps),)
+    yield (Feeding([[3, 1, 4]], dim=12),)
 
 
 class Bypassed(LlamalabError):
@@ -111,7 +114,7 @@ class Swapped(LlamalabError):
 
 
 def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
-    weights, cache, my = _toy_weights(), np.zeros((2, 8, 2, 4), np.float32), toy_parts()
+    weights, cache, my = _toy_weights(feeding.dim), np.zeros((2, 8, 2, 4), np.float32), toy_parts()
     table, w = weights["token_embd"], weights["blocks"][0]
     written: list[np.ndarray] = []
 
@@ -139,7 +142,7 @@ class Misnamed(LlamalabError):
 
 def _through_model(function: Function, feeding: Feeding) -> np.ndarray:
     """A block's values need not be shown. But under a wrong name, the comparison would pass over them."""
-    weights, cache, my = _toy_weights(), np.zeros((2, 2, 8, 2, 4), np.float32), toy_parts()
+    weights, cache, my = _toy_weights(feeding.dim), np.zeros((2, 2, 8, 2, 4), np.float32), toy_parts()
     shown: list[str] = []
 
     def note(name: str, value: np.ndarray) -> np.ndarray:
@@ -180,6 +183,7 @@ def _slipped_block(slip: str, x: Any, start: int, w: dict, cache: np.ndarray, my
         ("raw keys", "k_rope"): lambda _: seen["k"],
         ("keys from 0", "k_rope"): lambda _: my.turn(seen["k"], 0),
         ("turned values", "v"): lambda v: my.turn(v, start),
+        ("shape of x", "attn_heads"): lambda heads: heads.reshape(x.shape),
         ("replaced", "mid"): lambda mid: mid - x,
         ("added to norm", "mid"): lambda mid: mid - x + seen["attn_norm"],
         ("old stream", "ffn_norm"): lambda _: my.norm(x, w["ffn_norm"]),
@@ -222,7 +226,10 @@ def run_block(x, start, w, cache, my, see):
             "keys from 0": "The keys are turned from position 0 in every call. They need `start` too.",
             "no cache": "Later tokens cannot see the earlier ones. Attend to what `my.remember` returns.",
             "one store": "The values overwrote the keys. Keys go in `cache[0]`, and values in `cache[1]`.",
-            "real size": "The toy model has smaller heads. Use `my.head_size`, and not `head_size`.",
+            "real size": "The shapes do not fit. Check that each matrix has its `.T`. Use `my.head_size` and "
+            "`-1` to reshape, since the toy model's sizes are not the real model's.",
+            "shape of x": "In some models, a token's heads do not hold `dim` numbers in all. Join them with "
+            "`.reshape(len(x), -1)`.",
             "no rope": "Nothing was turned. The queries and the keys both go through `my.turn`.",
             "raw queries": "The keys were turned, but attention got queries that were not.",
             "raw keys": "Attention got keys that were never turned. Turn them before you remember them.",

@@ -1,9 +1,5 @@
-"""Lesson 16, Flash attention: a softmax in one sweep, two partial results merged, and attention in tiles.
+"""Lesson 16, Flash attention: attention in tiles, and attention to a cache in splits."""
 
-Plain attention gives the same numbers as tiled attention, so the checkers also watch how they are made.
-"""
-
-import tracemalloc
 from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -11,129 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from llamalab._display import size_text
-from llamalab._errors import LlamalabError
 from llamalab.backends.reference import softmax
 from llamalab.course.exercise import Exercise, Function
-from llamalab.course.simulations import online_softmax
+from llamalab.course.lessons.partial_results import MERGE, ONLINE_SOFTMAX, Partial, merge, slipped_merge
+from llamalab.course.lessons.tile_watching import LONG, NARROW, TILE, watched
 
-Partial = tuple[np.ndarray, np.ndarray, np.ndarray]  # running max, running sum, accumulator
 OWN_SIZE = "These heads are smaller than the model's. Use `q.shape[1]`, and not `head_size`."
-
-
-def _slipped_softmax(slip: str, best: float, total: float, scores: np.ndarray) -> tuple[float, float]:
-    new_best = scores.max() if slip == "tile's best" else max(best, scores.max())
-    if slip == "overflow":
-        return new_best, (total * np.exp(best) + np.exp(scores).sum()) / np.exp(new_best)
-    grow = np.exp(new_best - best) if total else 1
-    shrink: Any = {"no shrink": 1, "grow": grow, "forget": 0}.get(slip, np.exp(best - new_best))
-    origin = scores.max() if slip == "own origin" else new_best
-    return new_best, total * shrink + np.exp(scores - origin).sum()
-
-
-ONLINE_SOFTMAX = Exercise(
-    solution=online_softmax,
-    starter='''
-def online_softmax(running_max, running_sum, scores):
-    """Two numbers, and (n,) more scores -> the new (running_max, running_sum)."""
-    raise NotImplementedError
-''',
-    hints=[
-        "First find the new max: the larger of the old one and the largest of these scores.",
-        "Each old term was `exp(score - running_max)`. What turns it into `exp(score - new_max)`?",
-        "Multiply the sum by `np.exp(running_max - new_max)`, and add `np.exp(scores - new_max).sum()`.",
-    ],
-    cases=[
-        (1.0, 1.0, np.array([3.0, 2.0])),
-        (3.0, 1.5, np.array([0.0, 2.0, -1.0])),
-        (-np.inf, 0.0, np.array([-4.0, -2.0])),
-        (1000.0, 2.0, np.array([1001.0, -np.inf, 998.0])),
-        (900.0, 1.25, np.array([-5.0])),
-    ],
-    mistakes={
-        partial(_slipped_softmax, slip): hint
-        for slip, hint in {
-            "no shrink": "The old sum's terms had the old max subtracted. Rescale it when the max goes up.",
-            "grow": "The old sum must shrink, not grow: the factor is `exp(running_max - new_max)`.",
-            "forget": "The old sum is lost. Rescale it, and add the new terms to it.",
-            "tile's best": "The running max may be larger than any of these scores. Keep the larger.",
-            "own origin": "Subtract the new running max from the scores, and not this tile's own max.",
-            "overflow": "`exp` of a large score is infinite. Subtract first, and then take `exp`.",
-        }.items()
-    },
-)
-
-
-def merge(a: tuple, b: tuple) -> tuple:
-    max_a, sum_a, accumulator_a = a
-    max_b, sum_b, accumulator_b = b
-    running_max = np.maximum(max_a, max_b)
-    rescale_a = np.exp(max_a - running_max)  # for each query, one of these two is 1
-    rescale_b = np.exp(max_b - running_max)
-    running_sum = sum_a * rescale_a + sum_b * rescale_b
-    accumulator = accumulator_a * rescale_a + accumulator_b * rescale_b
-    return running_max, running_sum, accumulator
-
-
-def _slipped_merge(slip: str, a: Partial, b: Partial) -> Partial:
-    best: Any = max(a[0], b[0]) if slip == "builtin" else np.maximum(a[0], b[0])
-    best = best.max() if slip == "one best" else best
-    x, y = (np.exp(c[0]) / np.exp(best) if slip == "overflow" else np.exp(c[0] - best) for c in (a, b))
-    x, y = {"added": (1, 1), "only a": (x, 1)}.get(slip, (x, y))
-    total, mix = a[1] * x + b[1] * y, a[2] + b[2] if slip == "mix" else a[2] * x + b[2] * y
-    return best, total, mix / total if slip == "divided" else mix
-
-
-def _merge_cases() -> Iterator[tuple[Partial, Partial]]:
-    def part(best: Any, total: Any, mix: Any) -> Partial:
-        return np.array(best, float)[:, None], np.array(total, float)[:, None], np.array(mix, float)
-
-    yield part([0], [1], [[10]]), part([np.log(2)], [1], [[40]])
-    mixes = np.random.default_rng(16).normal(size=(2, 3, 2))
-    for lift in (0, 1000):
-        bests = lift + np.array([[1, 4, -2], [3, 2, -2]])
-        yield part(bests[0], [1.5, 2, 1], mixes[0]), part(bests[1], [1.25, 3, 2], mixes[1])
-
-
-class ChangedInPlace(LlamalabError):
-    pass
-
-
-def _merged(function: Function, a: Partial, b: Partial) -> Any:
-    before = np.hstack([*a, *b])
-    result = function(a, b)
-    if not np.array_equal(before, np.hstack([*a, *b])):
-        raise ChangedInPlace("It changed a or b, which the caller may merge again. Use `*`, and not `*=`")
-    return result
-
-
-MERGE = Exercise(
-    solution=merge,
-    starter='''
-def merge(a, b):
-    """Two of (running_max, running_sum, accumulator) -> one such, for all their keys."""
-    raise NotImplementedError
-''',
-    hints=[
-        "Unpack both. `np.maximum` gives each query its own new max.",
-        "Each side has its own factor, `np.exp(its_max - new_max)`, as in `online_softmax`.",
-        "Multiply a side's sum and its accumulator by that factor. Then add the two sides.",
-    ],
-    cases=_merge_cases,
-    observe=_merged,
-    mistakes={
-        partial(_slipped_merge, slip): hint
-        for slip, hint in {
-            "added": "The two sides had different maxima subtracted. Rescale each before you add.",
-            "mix": "The accumulator has the same terms as the running sum, so rescale it too.",
-            "only a": "Either side may have the smaller max, so each needs its own factor.",
-            "divided": "Do not divide by the running sum yet. The result may be merged again.",
-            "one best": "Each query has a max of its own. Use `np.maximum`, and not `np.max`.",
-            "builtin": "Python's `max` cannot compare arrays. Use `np.maximum`.",
-            "overflow": "`exp` of a large max is infinite. Subtract first, and then take `exp`.",
-        }.items()
-    },
-)
 
 
 def tiled_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
@@ -217,13 +96,24 @@ def _by_wrong_merge(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile
     running: Any = None
     for rows, columns, scores in _tiles_of_scores(q, k, tile):
         new = _partial_result(scores, v[columns])
-        running = _slipped_merge(slip, running, new) if columns.start else new
+        running = slipped_merge(slip, running, new) if columns.start else new
         result[rows] = running[2] / running[1]
     return result
 
 
 def _with_the_whole_mask(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
     return tiled_attention(q, k, v, tile) * np.tri(len(q), dtype=bool)[:, :1]
+
+
+def _with_all_queries(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
+    np.matmul(q, k[:tile].T)  # the product that the watcher objects to
+    return tiled_attention(q, k, v, tile)
+
+
+def _with_whole_tiles_only(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
+    if len(q) % tile:
+        raise ValueError("as NumPy does, when a mask of `tile` by `tile` meets a smaller tile")
+    return tiled_attention(q, k, v, tile)
 
 
 def _query_by_query(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
@@ -234,68 +124,8 @@ def _query_by_query(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> n
     return out
 
 
-LONG, NARROW, TILE = 2048, 2, 64  # the watched case, whose scores are far larger than its q, k and v
-MOST_BYTES = 800_000  # two dozen tiles in float64; a whole row of tiles and their `exp` is more
-
-
-class TooManyKeys(LlamalabError):
-    pass
-
-
-class TooManyFetches(LlamalabError):
-    pass
-
-
-class TooMuchMemory(LlamalabError):
-    pass
-
-
-class CountedKeys(np.ndarray):
-    """The keys of the watched case, or a part of them. Each product that they enter is a fetch."""
-
-    fetched: list[int]  # one count, which all the parts share
-
-    def __array_finalize__(self, source: Any) -> None:
-        self.fetched = getattr(source, "fetched", [0])
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
-        if ufunc is np.matmul:
-            self._fetch()
-        if "out" in options:
-            options["out"] = tuple(map(np.asarray, options["out"]))
-        return getattr(ufunc, method)(*(np.asarray(x) if x is self else x for x in inputs), **options)
-
-    def __array_function__(self, function: Any, *rest: Any) -> Any:
-        if function not in (np.dot, np.einsum, np.inner, np.tensordot):
-            return super().__array_function__(function, *rest)
-        self._fetch()
-        return np.asarray(super().__array_function__(function, *rest))
-
-    def _fetch(self) -> None:
-        keys = self.size // NARROW if NARROW in self.shape else 0  # the scores of `q.dot(k.T)` are no keys
-        if keys > TILE:
-            raise TooManyKeys(f"It multiplies {keys:,} keys at once, and a tile has {TILE}")
-        self.fetched[0] += keys
-        if self.fetched[0] > 2 * LONG * LONG // TILE:  # enough to sweep every tile twice
-            raise TooManyFetches("It fetches the keys far more often than once for each tile")
-
-
-def _watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, *rest: Any) -> Any:
-    if len(k) < LONG or function is tiled_attention:
-        return function(q, k, v, tile, *rest)
-    if ours := not tracemalloc.is_tracing():
-        tracemalloc.start()
-    try:
-        tracemalloc.reset_peak()
-        before = tracemalloc.get_traced_memory()[0]
-        result = function(q, k.view(CountedKeys), v, tile, *rest)
-        peak = tracemalloc.get_traced_memory()[1] - before
-    finally:
-        if ours:
-            tracemalloc.stop()
-    if peak > MOST_BYTES:
-        raise TooMuchMemory(f"It holds {size_text(peak)} at once, and a tile is {size_text(4 * tile * tile)}")
-    return result
+def _watched_unless_ours(function: Function, *arguments: Any) -> Any:
+    return function(*arguments) if function is tiled_attention else watched(function, *arguments)
 
 
 def _tile_cases() -> Iterator[tuple[Any, ...]]:
@@ -321,7 +151,7 @@ def tiled_attention(q, k, v, tile):
         "Turn each tile into a `partial_result`, and `merge` it into the running one. Divide at the end.",
     ],
     cases=_tile_cases,
-    observe=_watched,
+    observe=_watched_unless_ours,
     rtol=1e-4,
     atol=1e-5,
     mistakes={
@@ -347,8 +177,12 @@ def tiled_attention(q, k, v, tile):
         "rescaled. Does your `merge` pass?",
         _with_the_whole_mask: "The numbers are right, but it keeps too much. Mask one tile at a time, and "
         "merge each tile before you make the next.",
-        _query_by_query: "The numbers are right, but each query fetches the keys for itself. Let `tile` "
-        "queries share each fetch.",
+        _with_all_queries: "The numbers are right, but whole columns of scores exist. Take the queries in "
+        "tiles too.",
+        _with_whole_tiles_only: "It fails when the last tile is smaller than the others. Take the size of "
+        "the mask from that tile's scores.",
+        _query_by_query: "The numbers are right, but too few queries share each fetch of the keys. Take "
+        "`tile` queries at a time.",
     },
 )
 
@@ -384,7 +218,7 @@ def _split_cases() -> Iterator[tuple[Any, ...]]:
 
 
 def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> Any:
-    return _watched(function, q, k, v, tile, SimpleNamespace(partial_result=_partial_result, merge=merge))
+    return watched(function, q, k, v, tile, SimpleNamespace(partial_result=_partial_result, merge=merge))
 
 
 ATTEND_TO_CACHE = Exercise(

@@ -1,0 +1,128 @@
+"""The first two exercises of lesson 16: a softmax in one sweep, and two partial results merged."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from llamalab._errors import LlamalabError
+from llamalab.course.exercise import Exercise, Function
+from llamalab.course.simulations import online_softmax
+
+Partial = tuple[np.ndarray, np.ndarray, np.ndarray]  # running max, running sum, accumulator
+
+
+def _slipped_softmax(slip: str, best: float, total: float, scores: np.ndarray) -> tuple[float, float]:
+    new_best = scores.max() if slip == "tile's best" else max(best, scores.max())
+    if slip == "overflow":
+        return new_best, (total * np.exp(best) + np.exp(scores).sum()) / np.exp(new_best)
+    grow = np.exp(new_best - best) if total else 1
+    shrink: Any = {"no shrink": 1, "grow": grow, "forget": 0}.get(slip, np.exp(best - new_best))
+    origin = scores.max() if slip == "own origin" else new_best
+    return new_best, total * shrink + np.exp(scores - origin).sum()
+
+
+ONLINE_SOFTMAX = Exercise(
+    solution=online_softmax,
+    starter='''
+def online_softmax(running_max, running_sum, scores):
+    """Two numbers, and (n,) more scores -> the new (running_max, running_sum)."""
+    raise NotImplementedError
+''',
+    hints=[
+        "First find the new max: the larger of the old one and the largest of these scores.",
+        "Each old term was `exp(score - running_max)`. What turns it into `exp(score - new_max)`?",
+        "Multiply the sum by `np.exp(running_max - new_max)`, and add `np.exp(scores - new_max).sum()`.",
+    ],
+    cases=[
+        (1.0, 1.0, np.array([3.0, 2.0])),
+        (3.0, 1.5, np.array([0.0, 2.0, -1.0])),
+        (-np.inf, 0.0, np.array([-4.0, -2.0])),
+        (1000.0, 2.0, np.array([1001.0, -np.inf, 998.0])),
+        (900.0, 1.25, np.array([-5.0])),
+    ],
+    mistakes={
+        partial(_slipped_softmax, slip): hint
+        for slip, hint in {
+            "no shrink": "The old sum's terms had the old max subtracted. Rescale it when the max goes up.",
+            "grow": "The old sum must shrink, not grow: the factor is `exp(running_max - new_max)`.",
+            "forget": "The old sum is lost. Rescale it, and add the new terms to it.",
+            "tile's best": "The running max may be larger than any of these scores. Keep the larger.",
+            "own origin": "Subtract the new running max from the scores, and not this tile's own max.",
+            "overflow": "`exp` of a large score is infinite. Subtract first, and then take `exp`.",
+        }.items()
+    },
+)
+
+
+def merge(a: tuple, b: tuple) -> tuple:
+    max_a, sum_a, accumulator_a = a
+    max_b, sum_b, accumulator_b = b
+    running_max = np.maximum(max_a, max_b)
+    rescale_a = np.exp(max_a - running_max)  # for each query, one of these two is 1
+    rescale_b = np.exp(max_b - running_max)
+    running_sum = sum_a * rescale_a + sum_b * rescale_b
+    accumulator = accumulator_a * rescale_a + accumulator_b * rescale_b
+    return running_max, running_sum, accumulator
+
+
+def slipped_merge(slip: str, a: Partial, b: Partial) -> Partial:
+    best: Any = max(a[0], b[0]) if slip == "builtin" else np.maximum(a[0], b[0])
+    best = best.max() if slip == "one best" else best
+    x, y = (np.exp(c[0]) / np.exp(best) if slip == "overflow" else np.exp(c[0] - best) for c in (a, b))
+    x, y = {"added": (1, 1), "only a": (x, 1)}.get(slip, (x, y))
+    total, mix = a[1] * x + b[1] * y, a[2] + b[2] if slip == "mix" else a[2] * x + b[2] * y
+    return best, total, mix / total if slip == "divided" else mix
+
+
+def _merge_cases() -> Iterator[tuple[Partial, Partial]]:
+    def part(best: Any, total: Any, mix: Any) -> Partial:
+        return np.array(best, float)[:, None], np.array(total, float)[:, None], np.array(mix, float)
+
+    yield part([0], [1], [[10]]), part([np.log(2)], [1], [[40]])
+    mixes = np.random.default_rng(16).normal(size=(2, 3, 2))
+    for lift in (0, 1000):
+        bests = lift + np.array([[1, 4, -2], [3, 2, -2]])
+        yield part(bests[0], [1.5, 2, 1], mixes[0]), part(bests[1], [1.25, 3, 2], mixes[1])
+
+
+class ChangedInPlace(LlamalabError):
+    pass
+
+
+def _merged(function: Function, a: Partial, b: Partial) -> Any:
+    before = np.hstack([*a, *b])
+    result = function(a, b)
+    if not np.array_equal(before, np.hstack([*a, *b])):
+        raise ChangedInPlace("It changed a or b, which the caller may merge again. Use `*`, and not `*=`")
+    return result
+
+
+MERGE = Exercise(
+    solution=merge,
+    starter='''
+def merge(a, b):
+    """Two of (running_max, running_sum, accumulator) -> one such, for all their keys."""
+    raise NotImplementedError
+''',
+    hints=[
+        "Unpack both. `np.maximum` gives each query its own new max.",
+        "Each side has its own factor, `np.exp(its_max - new_max)`, as in `online_softmax`.",
+        "Multiply a side's sum and its accumulator by that factor. Then add the two sides.",
+    ],
+    cases=_merge_cases,
+    observe=_merged,
+    mistakes={
+        partial(slipped_merge, slip): hint
+        for slip, hint in {
+            "added": "The two sides had different maxima subtracted. Rescale each before you add.",
+            "mix": "The accumulator has the same terms as the running sum, so rescale it too.",
+            "only a": "Either side may have the smaller max, so each needs its own factor.",
+            "divided": "Do not divide by the running sum yet. The result may be merged again.",
+            "one best": "Each query has a max of its own. Use `np.maximum`, and not `np.max`.",
+            "builtin": "Python's `max` cannot compare arrays. Use `np.maximum`.",
+            "overflow": "`exp` of a large max is infinite. Subtract first, and then take `exp`.",
+        }.items()
+    },
+)

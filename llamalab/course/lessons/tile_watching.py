@@ -1,0 +1,82 @@
+"""Plain attention gives the same numbers as tiled attention, so lesson 16 also watches how they are made."""
+
+import tracemalloc
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from llamalab._display import size_text
+from llamalab._errors import LlamalabError
+from llamalab.course.exercise import Function
+
+LONG, NARROW, TILE = 2048, 2, 64  # the watched case, whose scores are far larger than its q, k and v
+MOST_BYTES = 800_000  # two dozen tiles in float64; a whole row of tiles and their `exp` is more
+
+
+class TooManyKeys(LlamalabError):
+    pass
+
+
+class TooManyScores(LlamalabError):
+    pass
+
+
+class TooManyFetches(LlamalabError):
+    pass
+
+
+class TooMuchMemory(LlamalabError):
+    pass
+
+
+class CountedKeys(np.ndarray):
+    """The keys of the watched case, or a part of them. Each product that they enter is a fetch."""
+
+    fetched: list[int]  # one count, which all the parts share
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.fetched = getattr(source, "fetched", [0])
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
+        if "out" in options:
+            options["out"] = tuple(map(np.asarray, options["out"]))
+        arrays = [np.asarray(x) if x is self else x for x in inputs]
+        compute = partial(getattr(ufunc, method), *arrays, **options)
+        return self._fetch(compute) if ufunc is np.matmul else compute()
+
+    def __array_function__(self, function: Any, *rest: Any) -> Any:
+        compute = partial(super().__array_function__, function, *rest)
+        if function not in (np.dot, np.einsum, np.inner, np.tensordot):
+            return compute()
+        return np.asarray(self._fetch(compute))
+
+    def _fetch(self, product: Function) -> Any:
+        keys = self.size // NARROW if NARROW in self.shape else 0  # the scores of `q.dot(k.T)` are no keys
+        if keys > TILE:
+            raise TooManyKeys(f"It multiplies {keys:,} keys at once, and a tile has {TILE}")
+        self.fetched[0] += keys
+        if self.fetched[0] > 2 * LONG * LONG // TILE:  # enough to sweep every tile twice
+            raise TooManyFetches("It fetches the keys far more often than once for each tile")
+        scores = product()
+        if keys and scores.size > TILE * TILE:
+            raise TooManyScores(f"It makes {scores.size:,} scores at once, and a tile has {TILE * TILE:,}")
+        return scores
+
+
+def watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, *rest: Any) -> Any:
+    if len(k) < LONG:
+        return function(q, k, v, tile, *rest)
+    if ours := not tracemalloc.is_tracing():
+        tracemalloc.start()
+    try:
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        result = function(q, k.view(CountedKeys), v, tile, *rest)
+        peak = tracemalloc.get_traced_memory()[1] - before
+    finally:
+        if ours:
+            tracemalloc.stop()
+    if peak > MOST_BYTES:
+        raise TooMuchMemory(f"It holds {size_text(peak)} at once, and a tile is {size_text(4 * tile * tile)}")
+    return result
