@@ -155,6 +155,12 @@ RIGHT = "Right on all"
         ("shared_blocks", "ids[:end] != text[:end]", "set(ids[:end]) != set(text[:end])", "should be"),
         ("speculate", "len(reply) < max_tokens", "len(reply) <= max_tokens", "tokens already"),
         ("speculate", "len(reply) < max_tokens", "True", "tokens already"),
+        (
+            "speculate",
+            "token in stop_ids or",
+            "token == min(stop_ids & set(new), default=-1) or",
+            "should be",
+        ),
         ("speculate", "token in stop_ids or", "token == min(stop_ids) or", "stop_ids"),
         (
             "speculate",
@@ -171,6 +177,9 @@ RIGHT = "Right on all"
             RIGHT,
         ),
         ("shared_blocks", "end >= len(ids)", "end > len(ids)", "last token"),
+        ("shared_blocks", "end >= len(ids)", "end > len(ids) - (len(ids) < len(text))", "last token"),
+        ("serve", "if running[request]:", "if any(running[request]):", "middle of its prompt"),
+        ("attend_each", "my.turn(q[rows], start)", "my.turn(q[rows], 0)", "with the same `start`"),
         (
             "shared_blocks",
             "ids[:end] != text[:end]",

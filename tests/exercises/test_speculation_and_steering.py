@@ -63,6 +63,14 @@ def returning_early(target, draft, guess):
     return [min(target[guess] / draft[guess], 1), missing / missing.sum()]
 
 
+def by_joining_digits(ids, n, most):
+    ending = "".join(map(str, ids[-n:]))
+    for start in reversed(range(len(ids) - n)):
+        if "".join(map(str, ids[start : start + n])) == ending:
+            return ids[start + n : start + n + most]
+    return []
+
+
 def with_a_dead_state(machine, state, pieces, eos):
     ends = [state] * len(pieces)
     for token, piece in enumerate(pieces):
@@ -96,6 +104,8 @@ def test_another_right_answer_passes(name, answer):
     ("name", "answer"),
     [
         ("lookup", lambda ids, n, most: []),
+        ("lookup", lambda ids, n, most: [] if len(ids) < 2 * n else lookup(ids, n, most)),
+        ("lookup", by_joining_digits),
         (
             "accept_or_resample",
             lambda target, draft, guess: (0, target),

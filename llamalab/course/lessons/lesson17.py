@@ -301,14 +301,15 @@ def shared_blocks(ids, text, table, block_size):
         ([1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 4], [0, 6], 3),  # the other request's last block is not full
         ([1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 4, 5, 6], [4, 0], 3),
         ([1, 2], [1, 2], [4], 3),
+        ([1, 2, 3, 4], [1, 2, 3, 4], [7, 3], 2),  # the same prompt twice
         ([2, 1, 3], [1, 2, 3], [7, 3], 2),  # the same tokens in another order
     ],
     mistakes={
         partial(_slipped_sharing, slip): hint
         for slip, hint in {
-            "partial": "You share a block that only partly matches, and both requests would write to it.",
-            "anywhere": "A block's keys depend on every token before it. Stop at the first difference.",
             "all": "You share the whole prompt. Leave its last token to run, since a cache holds no logits.",
+            "partial": "Share a block only if it is full, and the two texts are equal up to its end.",
+            "anywhere": "A block's keys depend on every token before it. Stop at the first difference.",
             "entries": "Return the blocks' numbers, which are in `table`, and not their places in it.",
         }.items()
     },

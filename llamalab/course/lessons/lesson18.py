@@ -29,6 +29,8 @@ def _lookup_cases() -> Iterator[tuple[list[int], int, int]]:
     yield [0, 1, 2, 3, 8, 9, 2, 3, 7, 4, 1, 2, 3], 3, 1
     yield [1, 2, 3, 8, 1, 0, 3, 9, 1, 2, 3], 3, 1  # a later place differs only in the middle
     yield [6, 4, 2, 4], 1, 2
+    yield [7, 7, 7], 2, 3  # the shortest list that has a match
+    yield [1, 23, 4, 12, 3], 2, 1  # the same digits, but other ids
     yield [5], 2, 3
 
 
@@ -62,13 +64,13 @@ def lookup(ids, n, most):
         **{
             partial(_lookup_slipped, slip): hint
             for slip, hint in {
+                "no overlap": "You miss a match that overlaps the ending. One id after it is enough.",
                 "itself": "You never guess: the ending matches itself, and nothing follows it. Look earlier.",
                 "earliest": "You took the earliest match. Take the latest.",
                 "match": "Your guesses begin with the match itself. Return what follows it.",
                 "no limit": "You return all that follows the match. Stop after `most` ids.",
                 "one token": "You compare too few ids. All of the last `n` must match.",
                 "start": "You miss a match at the very start of the list.",
-                "no overlap": "You miss a match that overlaps the ending. One id after it is enough.",
                 "before the ending": "The ids that follow a match may include the last `n` themselves.",
                 "too few": "You skip a match that has fewer than `most` ids after it. Return those it has.",
             }.items()
@@ -216,6 +218,7 @@ def speculate(step, ids, draft, verify, stop_ids, max_tokens):
         (ToyStep(), [1, 2], ToyDraft(4), {7}, 2),  # a stop token comes after the limit
         (ToyStep(), [9], ToyDraft(1), {3, 4}, 6),  # the reply begins with token 0
         (ToyStep(), [1, 2], ToyDraft(2), {0, 5}, 3),  # stops at once
+        (ToyStep(), [1, 2], ToyDraft(2), {1, 5}, 3),  # two stop tokens in one round, the larger first
         (ToyStep(), [1], ToyDraft(2), {0}, 0),
     ],
     observe=_speculated,

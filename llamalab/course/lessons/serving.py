@@ -121,7 +121,7 @@ def attend_each(q, k, v, batch, layer, my):
         partial(_slipped_batch, slip): hint
         for slip, hint in {
             "list": "Join the requests' results into one array, with `np.concatenate`.",
-            "same rows": "Every request got the first rows. Each begins where the one before it ends.",
+            "same rows": "A request got the wrong rows. They should follow those of the one before it.",
             "one row": "A request may have several rows. Move on by `len(ids)`.",
             "no sum": "The third request gets the wrong rows. Add up the rows of all the requests before it.",
             "turned values": "Only the queries and the keys go through `my.turn`. The values do not.",
@@ -129,7 +129,7 @@ def attend_each(q, k, v, batch, layer, my):
             "no start": "Each request is at its own position. Give `my.turn` that request's `start`.",
             "no rope": "The queries and the keys must both go through `my.turn`.",
             "raw keys": "Turn the keys before you remember them.",
-            "raw queries": "The keys were turned, but the queries were not.",
+            "raw queries": "The keys are right. Give the queries to `my.turn` too, with the same `start`.",
             "no cache": "The requests cannot see their earlier tokens. Attend to what `my.remember` returns.",
         }.items()
     },
@@ -264,6 +264,7 @@ def serve(prompts, engine, scheduler, stop_ids, longest):
         ([[3, 1, 4, 1, 5, 9, 2], [2, 7], [8, 1, 8]], ToyServer(2, 3), {1}, 3),  # chunks
         ([[6], [1, 2], [6]], ToyServer(4, 9), {7, 8}, 1),  # two stop at once
         ([[6], [7]], ToyServer(2, 9), {7, 8}, 2),  # each has another stop token
+        ([[4, 0]], ToyServer(1, 1), {1}, 2),  # only token 0 is left of the prompt
         ([], ToyServer(2, 9), {0}, 3),
     ],
     observe=_served,
@@ -278,7 +279,7 @@ def serve(prompts, engine, scheduler, stop_ids, longest):
             "no stop": "A reply goes on past a token that is in `stop_ids`.",
             "keeps stop": "The stop token is no part of the reply.",
             "long": "A reply has one token too many. End it as soon as it has `longest`.",
-            "never released": "The caches are never freed. Call `engine.release(request)` when a reply ends.",
+            "never released": "A cache is never freed. Call `engine.release(request)` whenever a reply ends.",
             "late": "Release each request as soon as its reply ends, so that another can have its memory.",
         }.items()
     },
