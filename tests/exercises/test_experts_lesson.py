@@ -102,6 +102,12 @@ def f(scores, k):
     assert words in exercises.check("route", typed(answer)).message
 
 
+@pytest.mark.parametrize("places", [2, 4])
+def test_a_rounded_number_of_experts_fails(places):
+    answer = TOKEN_BY_TOKEN.replace("return touched", f"return round(touched, {places})")
+    assert exercises.check("experts_touched", typed(answer)).status == "failed"
+
+
 @pytest.mark.parametrize("shift", ["row[best].min()", "row[best].mean()", "max(row.max(), 0)"])
 def test_a_router_must_subtract_the_largest_of_the_chosen_scores(shift):
     answer = ROW_BY_ROW.replace("row.max()", shift).replace("np.float32", "float")
@@ -119,6 +125,7 @@ def test_a_router_that_loops_over_the_rows_is_told_not_to_share_one_maximum():
         ("expert(h[mask])", "expert(h)[mask]", "Pick the rows first"),
         ("expert(h[mask])", "np.array([expert(row[None])[0] for row in h[mask]])", "once for each token"),
         (".any()", ".size", "no token chose"),
+        ("column[mask][:, None]", "column[mask]", "Make them a column"),
         ("column > 0", "np.flatnonzero(column)", "only token 0"),
         ("column > 0", "column > 1e-6", "It should be"),
         ("column > 0", "(column > 0) & (np.cumsum(column > 0) <= 8)", "It should be"),  # drops tokens

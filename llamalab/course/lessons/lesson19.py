@@ -51,7 +51,9 @@ def _allowed_cases() -> Iterator[tuple[list[dict[str, int]], int, list[str], int
 def _as_a_mask(function: Function, *arguments: Any) -> Any:
     """A list of ids can equal a mask of 0 and 1, and would index the logits quite differently."""
     answer = function(*arguments)
-    return answer if answer is None or np.asarray(answer).dtype == bool else f"not booleans: {answer}"
+    if answer is None or np.asarray(answer).dtype == bool:
+        return answer
+    return f"not booleans: {np.asarray(answer)}"
 
 
 def _allowed_slipped(
@@ -75,6 +77,8 @@ def _allowed_slipped(
         "eos if stuck": not machine[state],
     }  # fmt: skip
     allowed[eos] = endings.get(slip, at_end)
+    if slip in ("int", "float"):
+        return allowed.astype(slip)
     return np.flatnonzero(allowed) if slip == "ids" else allowed
 
 
@@ -109,6 +113,8 @@ def allowed_tokens(machine, state, pieces, eos):
             "eos as text": "EOS got through by its spelling. Only the state decides whether it is allowed.",
             "eos if stuck": "The last state is `len(machine) - 1`. EOS is allowed there, even with arrows.",
             "ids": "Those are the right tokens' ids. Return True or False for every token instead.",
+            "int": "Your array holds the integers 1 and 0. Make it with `dtype=bool`.",
+            "float": "Your array holds the floats 1.0 and 0.0. Make it with `dtype=bool`.",
         }.items()
     },
 )

@@ -144,6 +144,8 @@ def _slipped_experts(slip: str, h: np.ndarray, shares: np.ndarray, experts: list
             result = expert(share * h[tokens])
         elif slip == "whole batch":
             result = share * expert(h)[tokens]
+        elif slip == "shares as a row":
+            result = share.T * expert(h[tokens])
         elif slip == "no share":
             result = expert(h[tokens])
         else:
@@ -184,6 +186,8 @@ def run_experts(h, shares, experts):
             "false. Test the number of tokens with `len`.",
             "overwrites": "Each expert overwrites what the earlier ones gave a token. Add with `+=`.",
             "no share": "Multiply each row of an expert's output by that token's share.",
+            "shares as a row": "Your shares multiply the columns of an expert's output, and not its rows. "
+            "Make them a column, with `[:, None]`.",
             "share first": "You multiplied the expert's input by the share. Multiply its output.",
             "best only": "Each token went only to its best expert. It goes to all that have a share.",
             "adds h": "Your result includes `h` itself. Start from zeros.",
@@ -226,6 +230,7 @@ def experts_touched(tokens, total, used):
             "An average need not be a whole number. Do not round it."
         ),
     },
+    rtol=1e-6,
 )
 
 EXERCISES = [ROUTE, RUN_EXPERTS, EXPERTS_TOUCHED]
