@@ -71,6 +71,25 @@ def test_a_dict_of_lists_is_told_to_be_a_list_of_dicts():
     assert "a dict for each device" in refusal("split_mlp", by_name)
 
 
+def test_shards_with_the_right_numbers_in_the_wrong_places_are_explained():
+    def interleaved(w, devices):
+        parts = [slice(rank, None, devices) for rank in range(devices)]
+        return [
+            {"ffn_gate": w["ffn_gate"][own], "ffn_up": w["ffn_up"][own], "ffn_down": w["ffn_down"][:, own]}
+            for own in parts
+        ]
+
+    def transposed(w, devices):
+        return [shard | {"ffn_down": shard["ffn_down"].T} for shard in split_mlp(w, devices)]
+
+    def exchanged(w, devices):
+        return split_mlp(w | {"ffn_gate": w["ffn_up"], "ffn_up": w["ffn_gate"]}, devices)
+
+    assert "neighbouring" in refusal("split_mlp", interleaved)
+    assert "transposed" in refusal("split_mlp", transposed)
+    assert "each other's names" in refusal("split_mlp", exchanged)
+
+
 def test_the_last_shard_may_not_take_only_what_is_left_over():
     def rounded_up(w, devices):
         size = -(-len(w["ffn_gate"]) // devices)

@@ -192,6 +192,12 @@ def test_the_tree_may_be_walked_by_recursion():
     assert "the time 0" in refusal("evict_leaf", partial(evict, key=lambda leaf: leaf["used"] or math.inf))
     refusal("evict_leaf", partial(evict, key=lambda leaf: min(leaf["used"], 100)))  # as if from `best = 100`
 
+    def emptied(root):
+        leaf = min(leaves(root), key=lambda leaf: leaf["used"])
+        leaf["parent"]["children"][leaf["block"]] = None
+
+    assert "Remove the key" in refusal("evict_leaf", emptied)
+
 
 def test_a_match_counts_a_repeated_block_and_a_node_of_time_zero():
     def by_index(root, blocks, now):

@@ -58,8 +58,15 @@ def _slipped_mlp(slip: str, w: Matrices, devices: int) -> list[Matrices]:
         parts = (np.split if slip == "even" else np.array_split)(matrix, devices, axis)
         if slip == "rounded up":
             parts = np.split(matrix, math.ceil(size / devices) * np.arange(1, devices), axis)
+        elif slip == "interleaved":
+            parts = [matrix[:, rank::devices] if axis else matrix[rank::devices] for rank in range(devices)]
+        elif slip == "transposed" and name == "ffn_down":
+            parts = [part.T for part in parts]
         for shard, part in zip(shards, parts, strict=True):
             shard[name] = matrix if slip == "whole" and name == "ffn_down" else part
+    if slip == "exchanged":
+        for shard in shards:
+            shard["ffn_gate"], shard["ffn_up"] = shard["ffn_up"], shard["ffn_gate"]
     return [shards[-1]] * devices if slip == "one dict" else shards
 
 
@@ -99,6 +106,9 @@ def split_mlp(w, devices):
             ),
             "even": "`np.split` needs equal parts. `np.array_split` lets the first parts be one larger.",
             "rounded up": "The parts may differ in size by at most one. Use `np.array_split`.",
+            "interleaved": "Give each device neighbouring hidden numbers, as `np.array_split` does.",
+            "transposed": "Your parts of `ffn_down` are transposed. Keep them as (outputs, inputs).",
+            "exchanged": "The parts of `ffn_gate` and `ffn_up` are under each other's names.",
             "one dict": "Every device has the last device's parts. Make a new dict for each one.",
         }.items()
     },

@@ -30,10 +30,13 @@ def _edges(parent: Node) -> Iterator[tuple[Node, Hashable, Node]]:
         yield from _edges(child)
 
 
-def _outline(node: Node, path: str = "") -> dict[str, int]:
+def _outline(node: Node, path: str = "") -> dict[str, int | None]:
     """The time of every node below this one, by its path. It is easier to read than the nested dicts."""
-    times = {}
+    times: dict[str, int | None] = {}
     for block, child in node["children"].items():
+        if not child:  # an answer emptied this node, and left it in the tree
+            times[f"{path}{block}"] = None
+            continue
         times[f"{path}{block}"] = child["used"]
         times |= _outline(child, f"{path}{block}/")
     return times
@@ -151,11 +154,13 @@ def _slipped_eviction(slip: str, root: Node) -> None:
         parent, block, _ = choose(edges if slip == "inner" else leaves, key=lambda edge: edge[2]["used"])
     if slip == "siblings":
         parent["children"].clear()
+    elif slip == "emptied":
+        parent["children"][block] = None
     elif slip != "kept":
         del parent["children"][block]
 
 
-def _evicted(function: Function, root: Node) -> dict[str, int]:
+def _evicted(function: Function, root: Node) -> dict[str, int | None]:
     root = copy.deepcopy(root)
     function(root)
     return _outline(root)
@@ -197,6 +202,7 @@ def evict_leaf(root):
             "greedy": "The oldest leaf may hang from a node that was used a moment ago. Visit every branch.",
             "siblings": 'Delete just that leaf, and keep the rest of its parent\'s `"children"`.',
             "zero": "A leaf can have the time 0. Use `None`, and not 0, to mean that you have none yet.",
+            "emptied": 'The leaf\'s block is still a key of `"children"`. Remove the key with `del`.',
             "kept": 'The tree has not changed. Delete the leaf from its parent\'s `"children"`.',
         }.items()
     },
