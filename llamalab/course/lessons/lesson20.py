@@ -22,6 +22,7 @@ def _slipped_norm(slip: str, x: np.ndarray, weight: np.ndarray, bias: np.ndarray
     if slip == "sample":
         variance = x.var(axis=-1, keepdims=True, ddof=1)
     divisors = {"outside": np.sqrt(variance) + eps, "no eps": np.sqrt(variance), "no root": variance + eps}
+    divisors["fixed eps"] = np.sqrt(variance + 1e-5)
     normal = centred / divisors.get(slip, np.sqrt(variance + eps))
     return {"no bias": normal * weight, "bias first": (normal + bias) * weight}.get(
         slip, normal * weight + bias
@@ -60,6 +61,7 @@ def layernorm(x, weight, bias, eps):
             "no root": "You divided by the variance. Take its square root.",
             "outside": "Epsilon goes inside the square root.",
             "no eps": "Add `eps` to the variance. It matters when a row is nearly constant.",
+            "fixed eps": "You add a number of your own to the variance. Use the argument `eps`.",
             "no bias": "Add the bias at the end.",
             "bias first": "The bias was multiplied by the weight. Add it last.",
         }.items()
