@@ -179,6 +179,9 @@ RIGHT = "Right on all"
         ("shared_blocks", "end >= len(ids)", "end > len(ids)", "last token"),
         ("shared_blocks", "end >= len(ids)", "end > len(ids) - (len(ids) < len(text))", "last token"),
         ("serve", "if running[request]:", "if any(running[request]):", "middle of its prompt"),
+        ("serve", "while running or waiting:", "while waiting:", "ends while requests are running"),
+        ("remember_paged", "pool.shape[1]", "2", "does not always have 2 slots"),
+        ("attend_each", "cache[layer][", "cache[layer][1 - ", "The keys go in `cache[layer][0]`"),
         ("attend_each", "my.turn(q[rows], start)", "my.turn(q[rows], 0)", "with the same `start`"),
         (
             "shared_blocks",

@@ -177,6 +177,16 @@ def test_a_lookup_that_always_compares_two_ids_is_not_told_that_it_returns_the_m
     assert "the match itself" not in message
 
 
+def test_a_lookup_that_tries_fewer_ids_is_told_so():
+    def answer(ids, n, most):
+        for length in range(n, 0, -1):
+            if guesses := lookup(ids, length, most):
+                return guesses
+        return []
+
+    assert "Do not try fewer ids" in exercises.check("lookup", answer).message
+
+
 def test_a_lookup_that_wants_all_its_guesses_is_told_so():
     def answer(ids, n, most):
         ends = [end for end in range(n, len(ids) - most + 1) if ids[end - n : end] == ids[-n:]]

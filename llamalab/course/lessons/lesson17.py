@@ -223,9 +223,10 @@ def _with_pool(function: Function, store: tuple, new: np.ndarray, start: int) ->
 
 def _slipped_paging(slip: str, store: tuple, new: np.ndarray, start: int, my: Any) -> np.ndarray:
     pool, table = store[0].copy() if slip in ("copy", "lost") else store[0], store[1]
+    block_size = 2 if slip == "two" else pool.shape[1]
     for position, row in enumerate(new, 0 if slip == "no start" else start):
-        entry = (start if slip == "one block" else position) // pool.shape[1]
-        pool[entry if slip == "no table" else table[entry], position % pool.shape[1]] = row
+        entry = (start if slip == "one block" else position) // block_size
+        pool[entry if slip == "no table" else table[entry], position % block_size] = row
     pool = store[0] if slip == "lost" else pool
     return my.paged_gather(pool, table, {"old": start, "count": len(new)}.get(slip, start + len(new)))
 
@@ -253,6 +254,7 @@ def remember_paged(store, new, start, my):
             "no start": "You wrote over the earlier tokens. The first new row is at position `start`.",
             "no table": "`position // block_size` is an entry of the table. Look up its block there.",
             "one block": "The new rows may go on into the next block. Find the block for each row.",
+            "two": "A block does not always have 2 slots. Its size is `pool.shape[1]`.",
             "old": "The new rows are missing from the result. Gather `start + len(new)` rows.",
             "count": "Attention needs the earlier rows as well. Gather `start + len(new)` of them.",
         }.items()

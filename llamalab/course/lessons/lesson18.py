@@ -32,6 +32,7 @@ def _lookup_cases() -> Iterator[tuple[list[int], int, int]]:
     yield [7, 7, 7], 2, 3  # the shortest list that has a match
     yield [1, 23, 4, 12, 3], 2, 1  # the same digits, but other ids
     yield [5], 2, 3
+    yield [1, 6, 7, 8, 5, 6], 2, 2  # only the last id has appeared before
 
 
 def _lookup_slipped(slip: str, ids: list[int], n: int, most: int) -> list[int]:
@@ -40,7 +41,7 @@ def _lookup_slipped(slip: str, ids: list[int], n: int, most: int) -> list[int]:
     ends = [end for end in range(n + (slip == "start"), last + 1) if ids[end - n : end] == ids[-n:]]
     ends = [end for end in ends if slip != "too few" or end + most <= len(ids)]
     if not ends:
-        return []
+        return _lookup_slipped(slip, ids, n - 1, most) if slip == "shorter" and n > 1 else []
     start = ends[0 if slip == "earliest" else -1] - n * (slip == "match")
     if slip == "before the ending":
         return ids[:-n][start : start + most]
@@ -70,6 +71,7 @@ def lookup(ids, n, most):
                 "match": "Your guesses begin with the match itself. Return what follows it.",
                 "no limit": "You return all that follows the match. Stop after `most` ids.",
                 "one token": "You compare too few ids. All of the last `n` must match.",
+                "shorter": "When the last `n` ids have no match, return `[]`. Do not try fewer ids.",
                 "start": "You miss a match at the very start of the list.",
                 "before the ending": "The ids that follow a match may include the last `n` themselves.",
                 "too few": "You skip a match that has fewer than `most` ids after it. Return those it has.",

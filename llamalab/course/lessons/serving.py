@@ -86,6 +86,8 @@ def _slipped_batch(slip: str, q: Any, k: Any, v: Any, batch: list, layer: int, m
     for ids, start, cache in batch:
         rows = slice(first_row, first_row + len(ids))
         key_store, value_store = cache[0 if slip == "layer" else layer]
+        if slip == "swapped":
+            key_store, value_store = value_store, key_store
         position = 0 if slip == "no start" else start
         new_keys = k[rows] if slip in ("no rope", "raw keys") else my.turn(k[rows], position)
         queries = q[rows] if slip in ("no rope", "raw queries") else my.turn(q[rows], position)
@@ -126,6 +128,7 @@ def attend_each(q, k, v, batch, layer, my):
             "no sum": "The third request gets the wrong rows. Add up the rows of all the requests before it.",
             "turned values": "Only the queries and the keys go through `my.turn`. The values do not.",
             "layer": "You used layer 0's stores. This layer's are in `cache[layer]`.",
+            "swapped": "The keys go in `cache[layer][0]`, and the values in `cache[layer][1]`.",
             "no start": "Each request is at its own position. Give `my.turn` that request's `start`.",
             "no rope": "The queries and the keys must both go through `my.turn`.",
             "raw keys": "Turn the keys before you remember them.",
@@ -217,7 +220,7 @@ def _slipped_server(
     waiting = dict(enumerate(prompts))
     running: dict = {}
     replies: list = [[] for _ in prompts]
-    while running or waiting:
+    while waiting or (running and slip != "early"):
         plan = scheduler(
             *({request: len(ids) for request, ids in each.items()} for each in (running, waiting))
         )
@@ -276,6 +279,7 @@ def serve(prompts, engine, scheduler, stop_ids, longest):
             "plan before every pass, and feed each request exactly `plan[request]` ids.",
             "last row": "Every token is 0. A request's logits are one row already, so leave out `[-1]`.",
             "chunk": "A request chose a token in the middle of its prompt. Wait until it has nothing unread.",
+            "early": "Your loop ends while requests are running. Go on until none is waiting or running.",
             "no stop": "A reply goes on past a token that is in `stop_ids`.",
             "keeps stop": "The stop token is no part of the reply.",
             "long": "A reply has one token too many. End it as soon as it has `longest`.",
