@@ -146,6 +146,8 @@ def test_goodput_is_the_lessons_example_and_may_be_written_with_pairs():
     assert goodput([0, 1], [[1, 2, 3], [4, 5]], 2, 1.5) == 0.2
     assert exercises.check("goodput", with_pairs)
     assert "after the first token" in refusal("goodput", partial(with_pairs, gaps=slice(1, None)))
+    assert "only a reply's first" in refusal("goodput", partial(with_pairs, gaps=slice(1)))
+    assert "only a reply's last" in refusal("goodput", partial(with_pairs, gaps=slice(-1, None)))
     for some in (slice(-1), slice(3)):
         refusal("goodput", partial(with_pairs, gaps=some))
 
@@ -214,6 +216,21 @@ def test_a_match_counts_a_repeated_block_and_a_node_of_time_zero():
 
     refusal("match_and_insert", by_index)
     refusal("match_and_insert", by_time)
+
+
+def test_a_new_node_that_replaces_its_siblings_is_explained():
+    def replaces(node, blocks, now):
+        found = 0
+        for block in blocks:
+            if block in node["children"]:
+                found += 1
+            else:
+                node["children"] = {block: {"children": {}}}
+            node = node["children"][block]
+            node["used"] = now
+        return found
+
+    assert "keep the others" in refusal("match_and_insert", replaces)
 
 
 def test_nodes_that_share_their_children_are_explained():

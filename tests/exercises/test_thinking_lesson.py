@@ -97,6 +97,7 @@ def test_an_answer_that_does_not_count_votes_is_not_told_about_ties(answer):
         (lambda n, c, k: 1 if c >= k else 1 - math.comb(n - c, k) / math.comb(n, k), "miss them all"),
         (lambda n, c, k: float(c > 0), "all the samples"),
         (lambda n, c, k: 1 - math.comb(n - c, k) // math.comb(n, k), "divide with"),
+        (lambda n, c, k: 1 - np.prod(range(n - c, n - c - k, -1)) / np.prod(range(n, n - k, -1)), "large"),
     ],
 )
 def test_mistakes_that_agree_on_one_case_each_get_their_own_advice(answer, advice):

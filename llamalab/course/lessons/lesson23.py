@@ -90,6 +90,10 @@ def _slipped_goodput(
             gaps = gaps[1:]
         if slip == "last gap":
             gaps = gaps[:-1]
+        if slip == "only first gap":
+            gaps = gaps[:1]
+        if slip == "only last gap":
+            gaps = gaps[-1:]
         gap = gaps.max() if slip == "one token" else gaps.max(initial=0)
         if slip == "mean" and len(gaps):
             gap = gaps.mean()
@@ -123,6 +127,7 @@ def _goodput_cases() -> Iterator[tuple[list[float], list[list[float]], float, fl
     yield [2], [[6, 7]], 1, 2
     yield [1, 2], [[1.25, 4.25], [2.5, 3, 3.5]], 1, 3
     yield [0, 1, 2], [[1, 4, 5], [2, 6], [3, 4]], 2, 1.5
+    yield [0, 1], [[1, 2, 5], [2, 3]], 2, 1.5
     random = np.random.default_rng(23)
     arrivals = (5 + np.cumsum(random.exponential(size=40))).tolist()
     token_times = [
@@ -161,6 +166,8 @@ def goodput(arrivals, token_times, ttft_limit, gap_limit):
             "one token is good": "A reply of one token has no gaps, but its TTFT must still be in time.",
             "first gap": "Check every gap, including the one after the first token.",
             "last gap": "Check every gap, including the one before the last token.",
+            "only first gap": "You check only a reply's first gap. Check them all.",
+            "only last gap": "You check only a reply's last gap. Check them all.",
             "largest list": "`max` compares lists by their first items. Take the largest of the last times.",
             "from zero": "The run starts at the first arrival, which need not be at time 0.",
             "from the first token": "The run starts at the first arrival, and not at the first token.",

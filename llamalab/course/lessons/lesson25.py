@@ -3,6 +3,8 @@
 import math
 from functools import partial
 
+import numpy as np
+
 from llamalab.course.exercise import Exercise
 from llamalab.course.simulations import majority_vote
 
@@ -103,6 +105,12 @@ def _by_factorials(samples: int, right: int, k: int) -> float:
     return 1 - math.factorial(wrong) / math.factorial(wrong - k) / math.perm(samples, k)
 
 
+def _by_integer_products(samples: int, right: int, k: int) -> float:
+    """Right, until a product is too large for NumPy's integers."""
+    drawn = np.arange(k)
+    return float(1 - np.prod(samples - right - drawn) / np.prod(samples - drawn))
+
+
 PASS_AT_K = Exercise(
     solution=pass_at_k,
     starter='''
@@ -126,6 +134,7 @@ def pass_at_k(samples, right, k):
         (8, 1, 8),
         (5, 0, 5),
         (20, 3, 7),
+        (30, 3, 20),  # 30 * 29 * ... * 11 does not fit in 64 bits
     ],
     mistakes={
         lambda n, c, k: 1 - (1 - c / n) ** k: (
@@ -146,6 +155,7 @@ def pass_at_k(samples, right, k):
             "Even with k right samples, the draws can miss them all. Compare k with the number of wrong ones."
         ),
         _by_factorials: "With fewer than k wrong samples, one draw must be right. Return 1 in that case.",
+        _by_integer_products: "A product is too large for NumPy's integers. Divide first, and then multiply.",
         lambda n, c, k: c / n: "That is pass@1. With k draws, there are more chances to get a right one.",
         lambda n, c, k: k * c / n: (
             "You add up the chances of the k draws. But two right samples together are only one success."

@@ -58,6 +58,8 @@ def _slipped_match(slip: str, root: Node, blocks: Sequence[Hashable], now: int) 
         found += not is_new
         if is_new and (slip == "no insert" or (slip == "one insert" and index > found)):
             break
+        if is_new and slip == "siblings":
+            node["children"].clear()
         if is_new or slip == "overwrites":
             node["children"][block] = {"used": now, "children": {}}
         child = node["children"][block]
@@ -113,6 +115,7 @@ def match_and_insert(root, blocks, now):
             "no insert": "Add the blocks that are missing, so that the next prompt can find them.",
             "one insert": "Add all the missing blocks, each as a child of the one before.",
             "overwrites": "Keep a node that is there already. A new one in its place loses its children.",
+            "siblings": 'Add the new node to its parent\'s `"children"`, and keep the others there.',
             "stale": 'Set `"used"` on the nodes that you find too, or a popular prefix will look old.',
             "parent": 'The last node of the path kept its old time. Move down first, and then set `"used"`.',
             "flat": "Move down to the child after each block. Yours all hang from the root.",
