@@ -11,11 +11,11 @@ from nbconvert import SlidesExporter
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
 from llamalab.course.syllabus import Lesson
+from llamalab.exercises.checker.checks import STAND_IN
 
 TEMPLATE = Path(__file__).resolve().with_name("deck")
 REVEAL_FILES = "dist/reveal.js", "dist/reveal.css", "plugin/notes/notes.js", "LICENSE"
-# The decks are for a lecture, where nobody has an exercise to finish or an answer to unfold.
-STAND_IN = r"Using the course's \w+ until yours passes\.\n"
+# The decks are for a lecture, where nobody has an answer to unfold.
 FOLD = r"<details><summary>.*?</summary>|</details>"
 
 
@@ -57,6 +57,6 @@ def write_decks(notebooks: list[tuple[Lesson, nbformat.NotebookNode]], folder: P
         for cell in notebook.cells:
             for output in cell.get("outputs", []):
                 if "text" in output:
-                    output.text = re.sub(STAND_IN, "", output.text)
+                    output.text = STAND_IN.sub("", output.text)
         page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": lesson.heading}})
         (folder / deck_name(lesson)).write_text(page, encoding="utf-8")

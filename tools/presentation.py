@@ -8,10 +8,11 @@ import re
 
 import nbformat
 
+from llamalab.exercises.checker.checks import STAND_IN
+
 PREDICTION, ANSWER = "**Predict:**", "<details><summary>Show the answer</summary>"
 # JupyterLab shows the first line of a collapsed output, so this line goes in front of the result.
 COVER = "Predict first. The saved result is:"
-STAND_IN = re.compile(r"Using the course's \w+ until yours passes\.\n")
 # Cells about the learner's own progress or about loading, and lines that only say that two results agree.
 NOT_FOR_AN_AUDIENCE = r"exercises\.(check|results|keep|write_engine)\(|got as far as|llamalab\.load\("
 SELF_CHECK = r"True$|argest difference|relative error \d"

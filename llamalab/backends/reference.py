@@ -1,5 +1,7 @@
 """Every operation in plain NumPy. The other backends are tested against this one."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from llamalab.backends.operations import Pairing
@@ -150,7 +152,9 @@ def expert_shares(scores: Array, chosen: np.ndarray) -> Array:
     return softmax(np.take_along_axis(scores, chosen, axis=-1))  # (tokens, k)
 
 
-def expert_matmul(x: Array, weights: Tensor, chosen: np.ndarray) -> Array:
+def expert_matmul(
+    x: Array, weights: Tensor, chosen: np.ndarray, *, matmul: Callable[[Array, Tensor], Array] = matmul
+) -> Array:
     """Each expert's matrix is read once, for all the tokens that chose it. The others are never read."""
     x = np.broadcast_to(x, (*chosen.shape, x.shape[-1]))  # (tokens, k, inputs)
     out = np.empty((*chosen.shape, weights.shape[1]), np.float32)

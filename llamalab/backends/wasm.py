@@ -12,7 +12,7 @@ import numpy as np
 from llamalab._browser import site
 from llamalab.backends import reference
 from llamalab.files.blocks import DECODERS, Array
-from llamalab.files.tensor import Tensor, one_expert, stored_rows
+from llamalab.files.tensor import Tensor, stored_rows
 from llamalab.files.widening import finite_halves, tiles
 
 # The formats that a kernel reads as they are stored, and how many weights of a row it takes at a time.
@@ -60,11 +60,7 @@ def matmul(x: Array, weight: Tensor) -> Array:
 
 
 def expert_matmul(x: Array, weights: Tensor, chosen: np.ndarray) -> Array:
-    x = np.broadcast_to(x, (*chosen.shape, x.shape[-1]))  # (tokens, k, inputs)
-    out = np.empty((*chosen.shape, weights.shape[1]), np.float32)
-    for expert in np.unique(chosen):
-        out[chosen == expert] = matmul(x[chosen == expert], one_expert(weights, expert))
-    return out  # (tokens, k, outputs)
+    return reference.expert_matmul(x, weights, chosen, matmul=matmul)
 
 
 def attention_scores(q: Array, keys: Array, scale: float) -> Array:

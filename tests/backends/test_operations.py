@@ -29,7 +29,7 @@ def test_the_table_the_reference_and_the_examples_agree():
     in_order = sorted(functions, key=lambda item: item[1].__code__.co_firstlineno)
     assert [name for name, _ in in_order] == list(OPERATIONS) == list(EXAMPLES)
     for name, function in functions:
-        assert list(inspect.signature(function).parameters) == OPERATIONS[name].parameters
+        assert inspect.getfullargspec(function).args == OPERATIONS[name].parameters
         result = outcome(NUMPY, name, EXAMPLES[name][0])[0]
         assert result.dtype == OPERATIONS[name].dtype
 

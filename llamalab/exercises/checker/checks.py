@@ -1,6 +1,7 @@
 """What a learner calls: check an answer, ask for a hint, see the solution."""
 
 import inspect
+import re
 from collections import Counter
 
 from llamalab._errors import LlamalabError, brief
@@ -8,6 +9,9 @@ from llamalab.course.exercise import Function, Status
 from llamalab.exercises.checker.catalog import find
 from llamalab.exercises.checker.judging import RecordedFunction, judge
 from llamalab.exercises.checker.notes import LOOKS, Note, Source, Verdict
+
+# The line that `working` prints when it lends a solution. The slides leave it out.
+STAND_IN = re.compile(r"Using the course's \w+ until yours passes\.\n")
 
 _results: dict[str, Status] = {}
 _hints_given: Counter[str] = Counter()
