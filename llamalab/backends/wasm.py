@@ -6,6 +6,7 @@ book/lite/matmul.py compiles the kernels when the site is built.
 import ctypes
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from llamalab.files.widening import finite_halves, tiles
 # The formats that a kernel reads as they are stored, and how many weights of a row it takes at a time.
 BLOCK_WEIGHTS = {"F32": 4, "F16": 8, "Q8_0": 32, "Q4_0": 32}
 # For little work, NumPy's own loops cost less than calling a kernel, or than transposing the values for it.
-FEW_SCORES, FEW_TOKENS = 128, 4
+FEW_KEYS, FEW_TOKENS = 256, 4
 
 
 @cache
@@ -28,31 +29,51 @@ def _kernel(name: str) -> Any:
     return kernel
 
 
-def _product(x: Array, rows: np.ndarray, kind: str) -> Array:
-    """`x @ weight.T`, where `rows` has the weight's rows in the format `kind`."""
-    x = np.ascontiguousarray(x, np.float32)
-    if rows.strides[1] != rows.itemsize:  # the rows may lie apart, but each must be in one piece
-        rows = np.ascontiguousarray(rows)
-    (tokens, inputs), outputs = x.shape, len(rows)
-    out = np.empty((tokens, outputs), np.float32)
-    panel = np.empty((4, inputs), np.float32)  # room for the kernel to widen four rows
-    addresses = [array.ctypes.data for array in (out, x, rows, panel)]
-    if out.size:
-        _kernel(f"matmul_{kind}")(*addresses, tokens, outputs, inputs, rows.strides[0])
-    return out
+class Product:
+    """`x @ weight.T` for one weight, whose `rows` are in the format `kind`.
+
+    Python is slow in a browser, so all that does not depend on `x` is worked out once.
+    """
+
+    def __init__(self, rows: np.ndarray, inputs: int, kind: str) -> None:
+        if rows.strides[1] != rows.itemsize:  # the rows may lie apart, but each must be in one piece
+            rows = np.ascontiguousarray(rows)
+        self.kernel = _kernel(f"matmul_{kind}")
+        self.rows = rows
+        self.panel = np.empty((4, inputs), np.float32)  # room for the kernel to widen four rows
+        self.addresses = rows.ctypes.data, self.panel.ctypes.data
+        self.sizes = len(rows), inputs, rows.strides[0]
+
+    def __call__(self, x: Array) -> Array:
+        x = np.ascontiguousarray(x, np.float32)
+        out = np.empty((len(x), len(self.rows)), np.float32)  # (tokens, outputs)
+        if out.size:
+            self.kernel(out.ctypes.data, x.ctypes.data, *self.addresses, len(x), *self.sizes)
+        return out
+
+
+_products: WeakKeyDictionary[Tensor, Product] = WeakKeyDictionary()
 
 
 def _float_product(x: Array, rows: Array) -> Array:
     """`x @ rows.T`, for any width."""
     if missing := -x.shape[1] % BLOCK_WEIGHTS["F32"]:
         x, rows = (np.pad(array, [(0, 0), (0, missing)]) for array in (x, rows))
-    return _product(x, rows.astype(np.float32, copy=False), "F32")
+    return Product(rows.astype(np.float32, copy=False), x.shape[1], "F32")(x)
+
+
+def _has_kernel(weight: Tensor) -> bool:
+    if weight.type not in BLOCK_WEIGHTS or weight.shape[1] % BLOCK_WEIGHTS[weight.type] != 0:
+        return False
+    return weight.type != "F16" or finite_halves(weight)
 
 
 def matmul(x: Array, weight: Tensor) -> Array:
-    has_kernel = weight.type in BLOCK_WEIGHTS and x.shape[1] % BLOCK_WEIGHTS[weight.type] == 0
-    if has_kernel and (weight.type != "F16" or finite_halves(weight)):
-        return _product(x, stored_rows(weight), weight.type)
+    product = _products.get(weight)
+    if product is None and _has_kernel(weight):
+        product = _products[weight] = Product(stored_rows(weight), weight.shape[1], weight.type)
+    if product is not None:
+        return product(x)
     out = np.empty((len(x), weight.shape[0]), np.float32)  # (tokens, outputs)
     for rows, stored in tiles(weight):
         out[:, rows] = _float_product(x, DECODERS[weight.type](stored).reshape(-1, x.shape[1]))
@@ -65,9 +86,9 @@ def expert_matmul(x: Array, weights: Tensor, chosen: np.ndarray) -> Array:
 
 def attention_scores(q: Array, keys: Array, scale: float) -> Array:
     (tokens, heads, head_size), (seen, kv_heads, _) = q.shape, keys.shape
-    if tokens * seen <= FEW_SCORES:
-        return reference.attention_scores(q, keys, scale)
     groups = (q * scale).transpose(1, 0, 2).reshape(kv_heads, -1, head_size)
+    if tokens == 1 and seen <= FEW_KEYS:  # without BLAS, `einsum` is faster than `@`
+        return np.einsum("hgd,shd->hgs", groups, keys).reshape(heads, 1, seen)
     products = [_float_product(groups[head], keys[:, head]) for head in range(kv_heads)]
     scores = np.concatenate(products).reshape(heads, tokens, seen)
     future = np.arange(tokens) > np.arange(tokens)[:, None]  # only the new keys can come after a query

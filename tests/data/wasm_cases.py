@@ -38,7 +38,7 @@ for kind in ("F32", "F16"):
 for kind, half in product(["F16", "Q8_0", "Q4_0"], [np.nan, np.inf, 6e-8, -0.0]):
     check_matmul(kind, 2, 5, 64, np.float16(half).tobytes())
 
-for tokens, seen in [(1, 5), (1, 131), (5, 37), (21, 21)]:
+for tokens, seen in [(1, 5), (1, 259), (5, 37), (21, 21)]:
     q, keys, values = normal(tokens, 6, 16), normal(seen, 2, 16), normal(seen, 2, 16)
     scores = reference.attention_scores(q, keys, 0.25)
     agree(wasm.attention_scores(q, keys, 0.25), scores)
