@@ -7,6 +7,7 @@ import base64
 import csv
 import json
 import shutil
+import threading
 
 import nbformat
 import numpy as np
@@ -16,6 +17,7 @@ from playwright.sync_api import expect
 from book.lite import building, packages
 from llamalab import exercises
 from llamalab.exercises.optional import recorded_name
+from tests.browser import drag
 from tests.lite import pyodide_for_tests
 from tests.support import ROOT, python, tiny_path
 from tools.run_in_browser import Notebook, QuietHandler, served
@@ -25,11 +27,17 @@ KERNEL_CASES = ROOT / "tests/data/wasm_cases.py"
 
 
 class Server(QuietHandler):
-    """It lists the requests for the model's parts, and cuts the third one short."""
+    """It lists the requests for the model's parts, and cuts the third one short.
+
+    Like a slow connection, it sends the service worker only after the lesson has opened.
+    """
 
     parts = []  # noqa: RUF012
+    lesson_is_open = threading.Event()
 
     def copyfile(self, source, target):
+        if "/lite/service-worker.js" in self.path:
+            self.lesson_is_open.wait(300)
         if self.path.endswith(".bin"):
             self.parts.append(self.path)
             if len(self.parts) == 3:
@@ -123,6 +131,52 @@ def a_model_is_saved_and_loaded_in_the_learners_folder(notebook):
     )
 
 
+def no_request_for_a_file_leaves_a_cell_waiting(notebook):
+    """JupyterLite by itself answers none of these."""
+    write = "with open('notes.json', 'w') as file: file.write('[1]')\n"
+    read = "print(open('notes.json').read())\n"
+    delete = "jupyterapp.serviceManager.contents.delete('notes.json')"
+    assert notebook.python(write + write + read) == "[1]\n"
+    notebook.page.evaluate(delete)
+    with pytest.raises(RuntimeError, match="FileNotFoundError"):
+        notebook.python(read)
+    assert notebook.python(write + read) == "[1]\n"
+
+    notebook.page.evaluate(
+        """() => {
+            const { contents } = jupyterapp.serviceManager;
+            contents.save = async (path, ...rest) => {
+                if (path.endsWith("full.txt")) throw new Error("The browser's storage is full.");
+                return Object.getPrototypeOf(contents).save.call(contents, path, ...rest);
+            };
+        }"""
+    )
+    with pytest.raises(RuntimeError, match="OSError"):
+        notebook.python("with open('full.txt', 'w') as file: file.write('text')")
+
+
+def figures_follow_a_drag(notebook):
+    """The figure's script answers the bandwidth by itself, and Python answers the latency."""
+    add_cell(notebook, "widgets.LinkSpeed({1: 0.008}, blocks=32, dim=4096)")
+    notebook.command("notebook:run-cell")
+    figure = notebook.page.locator(".jp-Cell.jp-mod-active .llamalab-live")
+    on_two_devices = figure.locator(".speed-up").nth(1)
+    # Each device computes for 4 ms, and sends 128 messages of 4,096 bytes.
+    expect(on_two_devices).to_have_text("1.8×")
+    drag(figure.get_by_label("latency"), 1)
+    expect(on_two_devices).to_have_text("1×")  # 30 µs for each message adds 3.8 ms
+    drag(figure.get_by_label("bandwidth"), 0)
+    expect(on_two_devices).to_have_text("0.66×")  # at 0.125 GB/s, their bytes add 4.2 ms
+
+
+def parts_of_the_engine_are_kept_beside_the_lesson(notebook):
+    for name in ("evict", "quantise_cache"):  # the second replaces the file
+        source = f"{exercises.solution(name)!r}\nexercises.keep({name})"
+        assert run_new_cell(notebook, source) == [f"{name}: kept\n"]
+    kept = notebook.python("import json; print(list(json.load(open('engine-parts.json'))))")
+    assert kept == "['evict', 'quantise_cache']\n"
+
+
 def solve_softmax(notebook, lesson_cells):
     """Delete the test's cells, answer the exercise, and wait until it is stored with no click on Save."""
     answer = f"{exercises.solution('softmax')!r}\nexercises.check('softmax', softmax)"
@@ -165,7 +219,10 @@ def test_lesson_01_runs_from_top_to_bottom_and_the_work_is_kept(
 
     with served(tmp_path / "www", Server) as address:
         page.goto(f"{address}any course/lite/lab/index.html?path={LESSON}")
+        expect(page.locator(".jp-Cell h1")).to_contain_text("First words", timeout=300_000)
+        Server.lesson_is_open.set()
         notebook = Notebook(page)
+        assert LESSON in notebook.python("import os; print(os.listdir())")
         a_download_that_is_cut_short_says_so_and_goes_on_later(notebook, parts)
         notebook.run_all()
         assert notebook.skipped_cells() == 0
@@ -177,6 +234,9 @@ def test_lesson_01_runs_from_top_to_bottom_and_the_work_is_kept(
         interrupt_ends_a_cell(notebook)
         cells_that_cannot_run_are_skipped_and_mistakes_are_not(notebook, lite)
         a_model_is_saved_and_loaded_in_the_learners_folder(notebook)
+        no_request_for_a_file_leaves_a_cell_waiting(notebook)
+        parts_of_the_engine_are_kept_beside_the_lesson(notebook)
+        figures_follow_a_drag(notebook)
         answer = solve_softmax(notebook, lesson_cells)
 
         # The site gets a new version of the lesson, and the learner comes back.

@@ -17,7 +17,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import nbformat
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import TimeoutError, sync_playwright
 
 from llamalab.course.syllabus import LESSONS
 from tools.run_lessons import find_browser, outputs
@@ -27,6 +27,12 @@ MOST_HEAP_BYTES = 2e9
 LONGEST_WAIT_MS = 1_800_000
 KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 HEAP_BYTES = "import pyodide_js; print(pyodide_js._module.HEAPU8.length)"  # the heap never shrinks
+RUN_ALL = """() => {
+    window.isRunning = true;
+    jupyterapp.commands.execute("notebook:run-all-cells").finally(() => { window.isRunning = false });
+}"""
+RUNNING_CELL = """[...jupyterapp.shell.currentWidget.model.cells]
+    .find(cell => cell.executionState === "running")?.sharedModel.source"""
 
 
 class QuietHandler(SimpleHTTPRequestHandler):
@@ -80,8 +86,12 @@ class Notebook:
         return text
 
     def run_all(self):
-        """Run every cell, and wait for the widgets. Raises if a cell or a widget fails."""
-        self.command("notebook:run-all-cells")
+        """Run every cell, and wait for the widgets. Raises if a cell or a widget fails, or never ends."""
+        self.page.evaluate(RUN_ALL)
+        try:
+            self.page.wait_for_function("!window.isRunning", polling=100)
+        except TimeoutError:
+            raise RuntimeError(f"This cell did not end:\n{self.page.evaluate(RUNNING_CELL)}") from None
         for output in outputs(self.contents()):
             if output.output_type == "error":
                 raise failure(output.traceback)

@@ -5,6 +5,7 @@ const KERNELS = "/lib/llamalab-matmul.so";
 const IPYTHON_PROFILE = "/home/pyodide/.ipython/profile_default";
 const IPYTHON_CONFIG = "c.InteractiveShellApp.extensions = ['llamalab.exercises.optional']";
 const KEPT = "/llamalab-kept"; // a folder that lasts from one visit to the next
+const DRIVE = "/drive"; // where JupyterLite shows the page's files to Python
 const IDLE_MS = 500;
 const DOWNLOAD_TIMEOUT_MS = 300_000;
 const INTERRUPT_CHECK_MS = 500;
@@ -52,6 +53,37 @@ function interrupts() {
     set 0(_) {},
   };
   return { beginCell, endCell, buffer };
+}
+
+// Python reaches the learner's files by requests to the page. An exception in one of those would end Python, and
+// leave its cell running for ever. So a request that is lost, or that page.js says has failed, becomes an OSError.
+function reportFileErrors({ FS, ERRNO_CODES }) {
+  function guard(drive) {
+    const request = drive.request.bind(drive);
+    drive.request = (details) => {
+      try {
+        const answer = request(details);
+        if (!answer?.failed) return answer;
+      } catch (error) {
+        console.warn(error);
+      }
+      throw new FS.ErrnoError(ERRNO_CODES.EIO);
+    };
+  }
+  const { mount } = FS;
+  FS.mount = (system, options, folder) => {
+    if (folder === DRIVE) guard(system.API);
+    return mount(system, options, folder);
+  };
+}
+
+// Pyodide remembers each file that it has found, but the learner may since have deleted or renamed it.
+function forgetLearnersFiles(FS) {
+  for (const first of FS.nameTable) {
+    for (let node = first; node; node = node.name_next) {
+      if (node.mount.mountpoint === DRIVE && !FS.isRoot(node)) FS.hashRemoveNode(node);
+    }
+  }
 }
 
 // The parts of the model that the service worker has kept, by address. They are read while Python starts.
@@ -138,11 +170,15 @@ async function start(siteURL) {
   const missing = facts.packages.filter((name) => !(name in pyodide.loadedPackages));
   if (missing.length) throw new Error(`These packages could not be downloaded: ${missing.join(", ")}.`);
   install(pyodide, { built: facts.built, standardLibrary }, packages, kernels);
+  reportFileErrors(pyodide);
 
   const { beginCell, endCell, buffer } = interrupts();
   pyodide.setInterruptBuffer(buffer);
   pyodide.registerJsModule("llamalab_site", {
-    beginCell,
+    beginCell(session) {
+      forgetLearnersFiles(pyodide.FS);
+      beginCell(session);
+    },
     endCell() {
       endCell();
       storeBytecodeWhenIdle(pyodide.FS);
