@@ -147,6 +147,7 @@ def f(machine, state, pieces, eos):
         ("token == eos", "piece == pieces[eos]", "It should be"),
         ("if at is None", "if not at", "stops at state 0"),
         ("at is not None", "bool(at)", "may end in state 0"),
+        ("if at is None:", "if at in (None, len(machine) - 1):", "stops at the last state"),
         ("len(machine) - 1", "3", "The last state is"),
         ("state == len(machine) - 1", "machine[state] == machine[-1]", "EOS is allowed too early"),
         ("token == eos", "piece == '<end>'", "Find it by its id"),

@@ -67,6 +67,8 @@ def _allowed_slipped(
             at = at if slip == "stays" else machine[at][character]
             if slip == "stops at zero" and at == 0:
                 break
+            if slip == "stops at the end" and at == len(machine) - 1:
+                break
         if slip == "ends at zero":
             return at != 0
         return at == len(machine) - 1 or slip != "must finish"
@@ -106,6 +108,7 @@ def allowed_tokens(machine, state, pieces, eos):
             "must finish": "A token need not reach the last state. It only has to stay on the arrows.",
             "zero": "State 0 is a real state, but Python takes 0 as false. Test with `in`, or `is None`.",
             "stops at zero": "Your walk stops at state 0, which Python takes as false. Test with `is None`.",
+            "stops at the end": "Your walk stops at the last state. Any characters left need arrows too.",
             "ends at zero": "A token may end in state 0, which Python takes as false. Test with `is None`.",
             "stripped": "A space is a character too, and it needs an arrow. Do not strip the pieces.",
             "no eos": "You treat EOS like any other text. Find it by its id, and allow it only at the end.",
