@@ -208,6 +208,21 @@ def test_the_scheduler_gives_the_lessons_example_and_keeps_its_limits_until_all_
     assert ended == list(range(20))
 
 
+def test_a_running_request_that_gets_no_tokens_is_left_out_of_the_plan():
+    def answer(running, waiting, max_seqs, max_tokens):
+        return dict.fromkeys(running, 0) | lesson17.schedule(running, waiting, max_seqs, max_tokens)
+
+    assert "would get 0 tokens" in refusal("schedule", answer)
+
+
+def test_gathered_rows_must_be_one_array():
+    def rows(pool, table, tokens):
+        return [row for block in table for row in pool[block]][:tokens]
+
+    assert "np.array" in refusal("paged_gather", rows)
+    assert exercises.check("paged_gather", lambda pool, table, tokens: np.array(rows(pool, table, tokens)))
+
+
 def test_an_allocator_may_take_any_free_block_but_not_one_twice():
     def allocator(take):
         def answer(table, free, tokens, block_size):

@@ -23,7 +23,7 @@ def speculative_decoding(sketch: Sketch) -> None:
         below = sketch.box(x, 12.2, width, 2.2, choice, color=color, ls="--" if color == "grey" else "-")
         sketch.arrow(above.bottom, (above.bottom[0], target.y))
         sketch.arrow((below.top[0], target.bottom[1]), below.top)
-        why = {"green": "as drafted", "orange": "not “roof”", "grey": "follows “roof”"}[color]
+        why = {"green": "as drafted", "orange": "from “roof”", "grey": "after “roof”"}[color]
         sketch.note(below.bottom[0], 16, f"{verdict}\n{why}")
     sketch.label(27, 19, "The cat sat on the mat: three new tokens for one pass", weight="bold")
 

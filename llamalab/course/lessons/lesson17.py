@@ -52,6 +52,7 @@ def schedule(running, waiting, max_seqs, max_tokens):
         ({"a": 1, "b": 30}, {"c": 2}, 4, 8),
         ({"a": 1, "b": 1}, {"c": 2}, 2, 8),
         ({"b": 6, "a": 3}, {}, 4, 7),
+        ({"a": 9, "b": 1}, {}, 4, 8),  # no room is left for a running request
         ({}, {"a": 100}, 4, 16),
         ({"a": 1, "b": 3}, {}, 4, 16),
         ({0: 1}, {1: 4}, 4, 16),  # `serve` numbers the requests from 0
@@ -163,6 +164,12 @@ def _gather_cases() -> Iterator[tuple[np.ndarray, list[int], int]]:
     yield from [(pool, [5, 1, 4], 10), (pool, [6, 2], 8), (pool, [2], 1), (pool, [4, 0, 3], 5)]
 
 
+def _one_array(function: Function, *arguments: Any) -> Any:
+    """A list of the right rows would compare as equal, but the engine's `attend` cannot use one."""
+    result = function(*arguments)
+    return "a list, and not one array" if isinstance(result, list) else result
+
+
 PAGED_GATHER = Exercise(
     solution=paged_gather,
     starter='''
@@ -176,7 +183,14 @@ def paged_gather(pool, table, tokens):
         "Join those blocks with `np.concatenate`, and keep the first `tokens` rows.",
     ],
     cases=_gather_cases,
+    observe=_one_array,
     mistakes={
+        lambda pool, table, tokens: list(paged_gather(pool, table, tokens)): (
+            "Attention needs one array. Give your list of rows to `np.array`."
+        ),
+        lambda pool, table, tokens: paged_gather(pool, table, tokens - len(table) * pool.shape[1]): (
+            "When the blocks are full, `[:-0]` keeps nothing. Keep the first `tokens` rows instead."
+        ),
         lambda pool, table, tokens: np.concatenate(pool[table]): (
             "The slots after the last token hold what an earlier request left. Keep only `tokens` rows."
         ),
@@ -228,7 +242,10 @@ def _slipped_paging(slip: str, store: tuple, new: np.ndarray, start: int, my: An
         entry = (start if slip == "one block" else position) // block_size
         pool[entry if slip == "no table" else table[entry], position % block_size] = row
     pool = store[0] if slip == "lost" else pool
-    return my.paged_gather(pool, table, {"old": start, "count": len(new)}.get(slip, start + len(new)))
+    if slip == "new":
+        return new
+    counts = {"old": start, "count": len(new), "every slot": len(table) * block_size}
+    return my.paged_gather(pool, table, counts.get(slip, start + len(new)))
 
 
 REMEMBER_PAGED = Exercise(
@@ -257,6 +274,8 @@ def remember_paged(store, new, start, my):
             "two": "A block does not always have 2 slots. Its size is `pool.shape[1]`.",
             "old": "The new rows are missing from the result. Gather `start + len(new)` rows.",
             "count": "Attention needs the earlier rows as well. Gather `start + len(new)` of them.",
+            "new": "Attention needs the earlier rows as well. Return them all with `my.paged_gather`.",
+            "every slot": "The last block may not be full. Gather only `start + len(new)` rows.",
         }.items()
     },
 )
