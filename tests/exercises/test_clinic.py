@@ -171,7 +171,7 @@ def test_none_is_an_answer_and_not_a_missing_return(old, new, words):
             "a token at a time",
         ),
         ("speak", "ids, 0 ", "ids[-1:], len(step(ids[:-1], 0)) ", "Right on all"),
-        ("remember", "len(new)", "new.size", "It should be"),
+        ("remember", "len(new)", "new.size", "The cache is full"),
         ("run_block", "cache[1]", "cache[0]", "overwrote the keys"),
         ("run_block", "cache[0]", "cache[1]", "overwrote the keys"),
         ("run_model", "x = my.run_block", "x += my.run_block", "not `x += `"),

@@ -38,6 +38,22 @@ RIGHT = "Right on all"
             "keys from `cache[1]`",
         ),
         ("run_block", "my.turn(k, start)", "my.turn(k, 0)", "They need `start` too"),
+        (
+            "run_block",
+            'see("k_rope", my.turn(k, start))\n    keys, values = my.remember(cache[0], k, start),',
+            "k\n    keys, values = my.turn(my.remember(cache[0], k, start), 0),",
+            "Turn the keys before you remember them",
+        ),
+        ("run_model", 'my.embed_tokens(weights["token_embd"], ids)', 'weights["token_embd"][ids]', "F16"),
+        # An answer from a copy of the lesson whose starter had no check for a full cache.
+        ("remember", "end > len(stored)", "False", RIGHT),
+        (
+            "remember_rolling",
+            "store.rows[store.held : end] = new",
+            "store.rows = np.concatenate([store.rows[: store.held], new])",
+            "must keep all its slots",
+        ),
+        ("remember_quantised", "all_codes * all_scales", "all_codes, all_scales", "codes times scales"),
         ("embed_tokens", "[ids].astype(np.float32)", ".astype(np.float32)[ids]", RIGHT),
         ("quantise_cache", "axis=-1", "axis=(1, 2)", "heads share a scale"),
         ("quantise_cache", "(2 ** (bits - 1) - 1)", "7", "from `bits`"),

@@ -13,6 +13,7 @@ import pytest
 
 from llamalab import exercises
 from llamalab.course.lessons import engine
+from llamalab.course.lessons.engine_parts import REMEMBER
 from llamalab.course.simulations import window_mask
 from tests.support import DEFAULT, distance, expected, python, refused, tiny, tiny_path
 from tools.run_lessons import NOTEBOOKS
@@ -55,6 +56,15 @@ def test_the_plain_engines_functions_pass_lesson_14s_checks(name):
     cells = engine.cells("plain")
     scope = notebook("\n".join(cells[title] for title in ("cache", "block", "model", "loop")))
     assert exercises.check(name, scope[name])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_full_cache_is_an_error_in_the_starter_the_solution_and_the_plain_engine(count):
+    for source in (REMEMBER.starter, repr(exercises.solution("remember")), engine.cells("plain")["cache"]):
+        stored = np.ones((4, 2, 3))
+        with pytest.raises(ValueError, match="Give it 5 slots"):
+            notebook(source)["remember"](stored, np.zeros((count, 2, 3)), 5 - count)
+        assert stored.all()
 
 
 def notebook(source):

@@ -44,6 +44,8 @@ def embed_tokens(table, ids):
 
 def remember(stored: np.ndarray, new: np.ndarray, start: int) -> np.ndarray:
     end = start + len(new)
+    if end > len(stored):
+        raise ValueError(f"The cache is full. Give it {end} slots or more.")
     stored[start:end] = new
     return stored[:end]  # a view: nothing is copied
 
@@ -71,9 +73,12 @@ REMEMBER = Exercise(
     starter='''
 def remember(stored, new, start):
     """Write the new rows into a store, from slot start. -> every row so far."""
+    end = start + len(new)
+    if end > len(stored):
+        raise ValueError(f"The cache is full. Give it {end} slots or more.")
     raise NotImplementedError
 ''',
-    hints=["The new rows end at `start + len(new)`. Assign to a slice up to there, and return another."],
+    hints=["Assign `new` to the slice of `stored` from `start` to `end`. Return the slice up to `end`."],
     cases=_store_cases,
     observe=_with_store,
     mistakes={

@@ -113,6 +113,10 @@ class Swapped(LlamalabError):
     pass
 
 
+class TurnedLate(LlamalabError):
+    pass
+
+
 def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
     weights, cache, my = _toy_weights(feeding.dim), np.zeros((2, 8, 2, 4), np.float32), toy_parts()
     table, w = weights["token_embd"], weights["blocks"][0]
@@ -125,6 +129,9 @@ def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
     def watched_attend(q: np.ndarray, keys: np.ndarray, values: np.ndarray) -> Any:
         if np.shares_memory(keys, cache[1]) and np.shares_memory(values, cache[0]):
             raise Swapped("Attention got its keys from `cache[1]`, and its values from `cache[0]`")
+        stored = cache[0][: len(keys)]
+        if not np.array_equal(keys, stored) and np.array_equal(keys, my.turn(stored, 0)):
+            raise TurnedLate("Turn the keys before you remember them. Lesson 15 moves them to other slots")
         return toy_parts().attend(q, keys, values)
 
     my.remember, my.attend = watched_remember, watched_attend
@@ -249,6 +256,8 @@ def _slipped_model(
     slip: str, ids: list[int], start: int, weights: dict, cache: Any, my: Any, see: Any
 ) -> Any:
     x = first = embed_tokens(weights["token_embd"], ids)
+    if slip == "F16":
+        x = weights["token_embd"][ids]
     for i, w in enumerate(weights["blocks"]):
         slots = cache[0 if slip == "one cache" else i]
         given, at = first if slip == "no chain" else x, 0 if slip == "no start" else start
@@ -276,6 +285,7 @@ def run_model(ids, start, weights, cache, my, see):
     mistakes={
         partial(_slipped_model, slip): hint
         for slip, hint in {
+            "F16": "The embedding is still F16. Get it from `my.embed_tokens`, which converts it to F32.",
             "one cache": "The blocks overwrite each other's keys and values. Give block `i` its `cache[i]`.",
             "no chain": "Every block got the embedding. Each should get the output of the block before.",
             "added": "A block returns the whole stream, its input included. Write `x = `, and not `x += `.",

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from llamalab._errors import LlamalabError
 from llamalab.course.exercise import Exercise, Function
 
 
@@ -59,8 +60,14 @@ class Arrivals:
 
     def __repr__(self) -> str:
         calls = ", then ".join(map(str, self.counts))
-        calls += f" tokens, from position {self.first_position}" if self.first_position else " tokens"
+        calls += " token" if self.counts == [1] else " tokens"
+        if self.first_position:
+            calls += f", from position {self.first_position}"
         return f"<a store with slots={self.slots} and sinks={self.sinks}, and calls with {calls}>"
+
+
+class Resized(LlamalabError):
+    pass
 
 
 def _slipped_rolling(slip: str, store: Any, new: np.ndarray, start: int, my: Any) -> np.ndarray:
@@ -81,6 +88,8 @@ def rolling_exercise(evict: Function) -> Exercise:
         for new, start in arrivals.calls(np.arange(1, 30, dtype=np.float32).reshape(-1, 1, 1)):
             if (returned := function(store, new, start, my)) is None:
                 return None
+        if len(store.rows) != store.slots:
+            raise Resized("`store.rows` must keep all its slots. Write into a slice of it")
         if np.shape(returned)[1:] != (1, 1):
             return f"an array of the shape {np.shape(returned)}"
         stored = store.rows[: store.held]
@@ -138,6 +147,8 @@ def quantised_exercise(evict: Function, quantise_cache: Function) -> Exercise:
         for new, start in arrivals.calls(np.random.default_rng(15).standard_normal((20, 2, 3), np.float32)):
             if (returned := function(store, new, start, my)) is None:
                 return None
+        if isinstance(returned, tuple):
+            return "a tuple, where one array of codes times scales is needed"
         return np.array(returned), codes.rows[: codes.held], scales.rows[: scales.held]
 
     return Exercise(
