@@ -141,8 +141,22 @@ class Address:
         pointer = self.builder.bitcast(self.value, register.value.type.as_pointer())
         self.builder.store(register.value, pointer, align=1)
 
+    def in_register(self) -> "Address":
+        """The same address, kept whole in a register. Loads near it are then shorter instructions."""
+        signature = ir.FunctionType(self.value.type, [self.value.type])
+        return Address(self.builder, self.builder.asm(signature, "", "=r,0", [self.value], side_effect=False))
+
     def prefetch(self) -> None:
         write_prefetch(self.builder, self.value)
+
+
+def gather_halves(addresses: list[Address]) -> Register:
+    """Load a float16 from each address into its own lane, as a float32."""
+    builder, halves = addresses[0].builder, ir.Constant(ir.VectorType(I16, ROWS), None)
+    for lane, address in enumerate(addresses):
+        half = builder.load(builder.bitcast(address.value, I16.as_pointer()), align=1)
+        halves = builder.insert_element(halves, half, I32(lane))
+    return Register(builder, write_widen_halves(builder, halves))
 
 
 @intrinsic(prefer_literal=True)

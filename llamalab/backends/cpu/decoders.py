@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from llamalab.backends.cpu.codegen import VECTOR_BYTES, Address, Register
+from llamalab.backends.cpu.codegen import VECTOR_BYTES, Address, Register, gather_halves
 from llamalab.backends.cpu.hardware import ROWS
 from llamalab.backends.cpu.instructions import look_up
 from llamalab.backends.cpu.simd import F32, I8, I32
@@ -54,6 +54,10 @@ class Block:
 
     def half(self, offset: int) -> Register:
         return self.integer(offset, bits=16).low_half_as_float()
+
+    def lone_half(self, offset: int) -> Register:
+        """The same as `half`. It is faster where the 16 bytes around this one are not loaded anyway."""
+        return gather_halves([row + offset for row in self.rows])
 
     def _load_16(self, offset: int) -> list[Register]:
         """Load 16 bytes from each row, and transpose them, so that each row's bytes are in its own lane."""
@@ -111,11 +115,11 @@ def codes_of_levels(indices: Registers, levels: np.ndarray) -> Registers:
 
 def q8_0(block: Block) -> Iterator[Group]:
     """The file has signed bytes. Flipping the top bit adds 128, which is the zero point."""
-    yield Group(block.bytes(2, 32) ^ 128 * EACH_BYTE, block.half(0))
+    yield Group(block.bytes(2, 32) ^ 128 * EACH_BYTE, block.lone_half(0))
 
 
 def q4_0(block: Block) -> Iterator[Group]:
-    yield Group(nibbles(block, 2), block.half(0))
+    yield Group(nibbles(block, 2), block.lone_half(0))
 
 
 def q4_1(block: Block) -> Iterator[Group]:
@@ -123,7 +127,7 @@ def q4_1(block: Block) -> Iterator[Group]:
 
 
 def q5_0(block: Block) -> Iterator[Group]:
-    yield Group(five_bit_codes(block, 2), block.half(0))
+    yield Group(five_bit_codes(block, 2), block.lone_half(0))
 
 
 def q5_1(block: Block) -> Iterator[Group]:
@@ -176,7 +180,7 @@ def q5_k(block: Block) -> Iterator[Group]:
 
 
 def q6_k(block: Block) -> Iterator[Group]:
-    scale_unit = block.half(208)
+    scale_unit = block.lone_half(208)
     for group in SIXTEEN_GROUPS:
         run, within = divmod(group, 8)
         low_bits = bits(block.bytes(64 * run + 16 * (within % 4), 16), 4 * (within // 4), 4)
@@ -185,7 +189,7 @@ def q6_k(block: Block) -> Iterator[Group]:
 
 
 def iq4_nl(block: Block) -> Iterator[Group]:
-    yield Group(codes_of_levels(nibbles(block, 2), IQ4_LEVELS), block.half(0))
+    yield Group(codes_of_levels(nibbles(block, 2), IQ4_LEVELS), block.lone_half(0))
 
 
 def iq4_xs(block: Block) -> Iterator[Group]:

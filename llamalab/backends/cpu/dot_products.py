@@ -22,6 +22,7 @@ from llamalab.backends.cpu.simd import F32, I8, I16
 from llamalab.files.formats import QUANTISED
 
 Operands = Sequence[Iterator[Register]]  # for each vector of rows, the registers that `operands` yields
+MANY_TOKENS = 256  # one GEMM serves any number of tokens, with the instructions that suit so many
 
 
 def outer_products(
@@ -95,7 +96,7 @@ class InIntegers(DotProduct):
     def __init__(self, kind: str, layout: activations.Layout, centres: bool = False) -> None:
         super().__init__(kind)
         self.layout, self.integer_bytes = layout, activations.integer_bytes(layout)
-        self.record_bytes = self.integer_bytes + activations.TAIL_BYTES
+        self.record_bytes = activations.record_bytes(layout)
         self.subtracted = self.format.zero_point if centres else 0
         self.has_offsets = self.format.has_minimums or self.format.zero_point != self.subtracted
         self.operand_count = self.steps + 1 + self.has_offsets
@@ -116,18 +117,24 @@ class InIntegers(DotProduct):
         if self.has_offsets:  # no format has both a minimum and a zero point
             yield group.minimum or group.scale * -self.format.zero_point
 
+    def sum_group(self, weights: Operands, records: list[Address], within: int) -> Registers:
+        """`sum_products` for the group that starts `within` activations into each token's record."""
+        integers = [x + 4 * within // self.weights_per_lane for x in records]
+        if self.layout != "two planes":
+            return self.sum_products(weights, integers)
+        # The high bytes and the low bytes are multiplied like two tokens.
+        high, low = np.split(self.sum_products(weights, integers + [x + RECORD for x in integers]), 2)
+        return (high << 8) + low
+
+    def which_sum(self, within: int) -> int:
+        """A record has sums for all its activations, and then for each half. This group's offset in those."""
+        return 0 if self.format.group_size == RECORD else 8 if within else 4
+
     def accumulate(self, sums: Address, weights: Operands, xs: list[Address], column: int) -> None:
         record, within = divmod(column, RECORD)
-        records = [x + record * self.record_bytes for x in xs]
-        integers = [x + 4 * within // self.weights_per_lane for x in records]
-        if self.layout == "two planes":  # the high bytes and the low bytes are multiplied like two tokens
-            high, low = np.split(self.sum_products(weights, integers + [x + RECORD for x in integers]), 2)
-            products = (high << 8) + low
-        else:
-            products = self.sum_products(weights, integers)
-
-        is_half = self.format.group_size < RECORD
-        sum_offset = activations.HALF_SUMS + 4 * (within > 0) if is_half else activations.SUM
+        records = [(x + record * self.record_bytes).in_register() for x in xs]
+        products = self.sum_group(weights, records, within)
+        sum_offset = activations.SUMS + self.which_sum(within)
         for vector, operands in enumerate(weights):
             scale = next(operands).view(F32)
             offset = next(operands).view(F32) if self.has_offsets else None
@@ -183,6 +190,38 @@ class InWords(InIntegers):
         return outer_products(weights, xs, range(self.steps), multiply_add)
 
 
+class InWordPairs(InWords):
+    """Winograd's inner product, which trades half of the multiplications for additions:
+
+        w0 * x0 + w1 * x1 = (w0 + x1) * (w1 + x0) - w0 * w1 - x0 * x1
+
+    The last two terms cost little in a GEMM: one is found once for all the tokens, and the other once for all
+    the rows. A code plus an activation fits 16 bits. The sums may wrap around, but the result is exact.
+    """
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(kind, "words", centres=True)
+        self.operand_count += 1
+
+    def integer_operands(self, codes: Registers) -> Iterator[Register]:
+        words, pair_sum = super().integer_operands(codes), codes[0].constant(0)
+        for w0, w1 in zip(words, words, strict=True):
+            yield from (w0, w1)
+            pair_sum = (pair_sum - multiply_words(w0, w1)).in_order()
+        yield pair_sum
+
+    def sum_group(self, weights: Operands, records: list[Address], within: int) -> Registers:
+        pair_sum = self.integer_bytes + activations.PAIR_SUMS + self.which_sum(within)
+        sums = np.array([[(x + pair_sum).broadcast()] * len(weights) for x in records])
+        for offset in range(2 * within, 2 * (within + self.format.group_size), 8):
+            pairs = [(next(operands).view(I16), next(operands).view(I16)) for operands in weights]
+            for token, x in enumerate(records):
+                x0, x1 = (x + offset).broadcast().view(I16), (x + offset + 4).broadcast().view(I16)
+                for vector, (w0, w1) in enumerate(pairs):
+                    sums[token, vector] = (sums[token, vector] + multiply_words(w0 + x1, w1 + x0)).in_order()
+        return sums + np.array([next(operands) for operands in weights])
+
+
 def sum_of(parts: Iterator[Registers]) -> Registers:
     first, *others = parts
     return sum(others, start=first)
@@ -208,4 +247,6 @@ def choose(kind: str, precision: str, tokens: int) -> DotProduct:
     steps = safe_steps(largest_code) if hardware.HAS_AVX2 else 0
     if (precision == "int8" and steps > 0) or (steps >= 4 and not is_batch):
         return InBytePairs(kind, planes)
+    if hardware.HAS_ONE_MULTIPLIER and tokens == MANY_TOKENS:
+        return InWordPairs(kind)
     return InWords(kind, "words", centres=is_batch)

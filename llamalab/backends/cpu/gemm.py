@@ -30,7 +30,7 @@ from llamalab.backends.cpu.compiling import (
     split,
 )
 from llamalab.backends.cpu.decoders import decode
-from llamalab.backends.cpu.dot_products import choose
+from llamalab.backends.cpu.dot_products import MANY_TOKENS, choose
 from llamalab.backends.cpu.experts import members_of
 from llamalab.backends.cpu.hardware import GEMM_VECTORS, ROWS
 from llamalab.backends.cpu.memory import load, pointer_to, prefetch, store
@@ -38,7 +38,6 @@ from llamalab.backends.cpu.microkernels import four_rows
 from llamalab.backends.cpu.rows import clear, copy
 from llamalab.files.tensor import BLOCKS
 
-MANY_TOKENS = 256  # one kernel serves any number of tokens, with the instructions that suit so many
 BLOCK_ROWS = GEMM_VECTORS * ROWS  # of a cache block
 BLOCK_COLUMNS = 512 if BLOCK_ROWS <= 16 else 256
 PACKED_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS  # the room for a cache block, which is largest as floats
@@ -87,8 +86,6 @@ def gemm_for(kind: str, precision: str) -> Kernel:
         def microkernel(sums: Address, packed: Address, x: Address, x_offsets: list) -> None:
             """BLOCK_ROWS rows times these tokens, over the 32 columns of one record of activations."""
             xs = [x + offset for offset in x_offsets[:tokens]]
-            for own_x in xs:  # for the next cache block
-                (own_x + BLOCK_COLUMNS // RECORD * record_bytes).prefetch()
             for column in range(0, RECORD, group_size):
                 group = packed + column // group_size * group_bytes
                 weights = [packed_operands(group + vector * VECTOR_BYTES) for vector in range(GEMM_VECTORS)]

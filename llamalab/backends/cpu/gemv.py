@@ -21,7 +21,7 @@ from llamalab.backends.cpu.memory import local_floats, prefetch
 from llamalab.backends.cpu.rows import clear
 from llamalab.files.tensor import BLOCKS
 
-MOST_TOKENS = 4  # for more, gemm.py is faster
+MOST_TOKENS = 7  # for more, gemm.py is faster
 LOOK_AHEAD = 384  # bytes
 
 

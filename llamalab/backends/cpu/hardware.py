@@ -10,6 +10,8 @@ HAS_AVX512 = {"+avx512f", "+avx512bw"} <= _FEATURES
 # Dot products of bytes. LLVM may list no features for Apple's chips, which all have `sdot`.
 HAS_VNNI = ("+avx512vnni" if HAS_AVX512 else "+avxvnni") in _FEATURES
 HAS_SDOT = IS_ARM and ("+dotprod" in _FEATURES or TARGET[1].startswith("apple-m"))
+# Zen 2 can multiply one vector of integers in a cycle, but add three.
+HAS_ONE_MULTIPLIER = HAS_AVX2 and TARGET[1] == "znver2"
 # Without this instruction, LLVM would call a library function that Numba lacks, and the process would die.
 CONVERTS_HALVES = IS_ARM or {"+avx", "+f16c"} <= _FEATURES
 _HAS_32_REGISTERS = HAS_AVX512 or IS_ARM  # the others have 16

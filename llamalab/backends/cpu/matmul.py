@@ -17,7 +17,7 @@ import numpy as np
 from llamalab._integers import ceil_div
 from llamalab.backends.cpu import experts, float_gemm, gemm, gemv, hardware
 from llamalab.backends.cpu.activations import RECORD, quantiser_for
-from llamalab.backends.cpu.dot_products import choose
+from llamalab.backends.cpu.dot_products import MANY_TOKENS, choose
 from llamalab.backends.cpu.float_gemv import NARROW, STEP, float_gemv_for, narrow_gemv_for
 from llamalab.backends.cpu.float_small_gemm import float_small_gemm_for
 from llamalab.backends.cpu.hardware import PANEL
@@ -92,7 +92,7 @@ class MatmulJobs(JobList):
             kernel, scratch = gemm.gemm_for(weights.type, self.precision), gemm.scratch_floats(rows)
         else:
             kernel, scratch = float_small_gemm_for(weights.type), STEP
-        args = out, self.quantised(x, weights, gemm.MANY_TOKENS), weights, groups, matrices, outputs, inputs
+        args = out, self.quantised(x, weights, MANY_TOKENS), weights, groups, matrices, outputs, inputs
         cost, streams = rows * outputs * inputs, weights if matrices == 1 else None
         self.job(kernel, *args, tasks=tasks, cost=cost, scratch=scratch, streams=streams)
 

@@ -80,7 +80,7 @@ def test_quantised_weights_with_exact_activations(kind):
 def test_quantised_activations(kind, activations):
     weight, values = random_matrix(kind, 211, columns := 768 if BLOCKS[kind][0] == 256 else 800)
     is_exact = STAYS_IN_FLOATS and activations == "int16"
-    for tokens in (1, 5, 67, *((2, 3, 4) if kind == "Q4_K" else ())):
+    for tokens in (1, 9, 67, *((2, 3, 4, 7) if kind == "Q4_K" else ())):
         x, rounded = on_the_grid(tokens, columns, activations)
         assert_is_product(replayed("matmul", x, weight, activations), x if is_exact else rounded, values)
         for broken in (np.nan, np.inf):
@@ -102,7 +102,7 @@ def test_the_largest_codes_and_activations_do_not_overflow(kind, activations):
         data[:, int(kind == "Q8_0") :: BLOCKS[kind][1]] = 0x70
     weight = Tensor("largest", (9, 256), kind, 0, data.reshape(-1))
     values = gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
-    for x in (np.ones((1, 256), np.float32), -np.ones((5, 256), np.float32)):
+    for x in (np.ones((1, 256), np.float32), -np.ones((9, 256), np.float32)):
         assert_is_product(replayed("matmul", x, weight, activations), x, values)
 
 

@@ -79,6 +79,17 @@ test_matmul.test_quantised_activations("Q6_K", "int8")  # its groups are short
     survives(pretending(*processor) + checks)
 
 
+def test_the_gemm_that_this_processor_does_not_choose():
+    """It has either plain products of words or Winograd's. Q8_0's codes are the largest to add to."""
+    checks = """
+hardware.HAS_ONE_MULTIPLIER = not hardware.HAS_ONE_MULTIPLIER
+from tests.backends.cpu import test_matmul
+test_matmul.test_the_largest_codes_and_activations_do_not_overflow("Q8_0", "int16")
+test_matmul.test_quantised_activations("Q6_K", "int16")
+"""
+    survives(pretending(8, 2, "other words") + checks)
+
+
 def test_two_python_threads_beside_numbas_workqueue():
     script = """
 import numba
