@@ -135,16 +135,17 @@ class InIntegers(DotProduct):
         records = [(x + record * self.record_bytes).in_register() for x in xs]
         products = self.sum_group(weights, records, within)
         sum_offset = activations.SUMS + self.which_sum(within)
-        for vector, operands in enumerate(weights):
-            scale = next(operands).view(F32)
-            offset = next(operands).view(F32) if self.has_offsets else None
-            for token, x in enumerate(records):
-                tail, address = x + self.integer_bytes, sums + (token * len(weights) + vector) * VECTOR_BYTES
+        scales = [next(operands).view(F32) for operands in weights]
+        offsets = [next(operands).view(F32) for operands in weights if self.has_offsets]
+        for token, x in enumerate(records):
+            tail = x + self.integer_bytes
+            x_scale, x_sum = (tail + activations.SCALE).broadcast(F32), (tail + sum_offset).broadcast(F32)
+            for vector, scale in enumerate(scales):
+                address = sums + (token * len(weights) + vector) * VECTOR_BYTES
                 total = address.load(F32)
-                if offset:
-                    total = fma(offset, (tail + sum_offset).broadcast(F32), total)
-                both_scales = scale * (tail + activations.SCALE).broadcast(F32)
-                address.store(fma(products[token, vector].astype(F32), both_scales, total))
+                if offsets:
+                    total = fma(offsets[vector], x_sum, total)
+                address.store(fma(products[token, vector].astype(F32), scale * x_scale, total))
 
 
 class InBytes(InIntegers):
