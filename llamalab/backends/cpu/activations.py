@@ -4,8 +4,8 @@ Each 32 activations become integers with one scale, as in Q8_0, and are stored t
 
     the integers | their scale | the activations' sum | the sum of the first 16 | the sum of the last 16
 
-The integers are laid out to suit the instruction that will multiply them. See dot_products.py. Words are
-followed by three more sums, for all 32 and for each half, which only `InWordPairs` uses.
+The integers are laid out to suit the instruction that will multiply them. See dot_products.py. A record of
+words ends with three more sums, for all 32 and for each half, which only `InWordPairs` uses.
 """
 
 import functools
