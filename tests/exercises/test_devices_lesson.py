@@ -102,6 +102,28 @@ def test_the_last_shard_may_not_take_only_what_is_left_over():
     assert "at most one" in refusal("split_mlp", rounded_up)
 
 
+@pytest.mark.parametrize(
+    ("first_head", "advice"),
+    [
+        (lambda rank, heads, devices: rank * -(-heads // devices), "differ by at most one"),
+        (lambda rank, heads, devices: rank * heads // devices, "first devices take the extra"),
+        (lambda rank, heads, devices: rank and rank * (heads // devices) + heads % devices, "one extra"),
+    ],
+)
+def test_kv_heads_that_are_shared_out_in_another_way_are_explained(first_head, advice):
+    def split(w, devices, head_size):
+        heads, group = len(w["attn_k"]) // head_size, len(w["attn_q"]) // len(w["attn_k"])
+        shards = []
+        for rank in range(devices):
+            start, stop = (head_size * first_head(r, heads, devices) for r in (rank, rank + 1))
+            kv, q = slice(start, stop), slice(group * start, group * stop)
+            parts = w["attn_q"][q], w["attn_k"][kv], w["attn_v"][kv], w["attn_output"][:, q]
+            shards.append(dict(zip(ATTENTION, parts, strict=True)))
+        return shards
+
+    assert advice in refusal("split_attention", split)
+
+
 @pytest.mark.parametrize("devices", [1, 2, 3, 6])
 def test_the_lessons_ring_gives_the_sum_in_the_time_that_the_formula_says(devices):
     sizes, arrays = [], list(random.standard_normal((devices, 4, 6)))
@@ -139,6 +161,17 @@ def test_a_ring_must_use_its_link_and_must_end():
     assert "only from what it receives" in refusal("ring_all_reduce", through_a_global)
     assert "must be a generator" in refusal("ring_all_reduce", lambda chunks, rank: chunks)
     refusal("ring_all_reduce", endless)
+
+
+def test_whole_arrays_in_the_right_number_of_steps_are_explained():
+    def whole(chunks, rank):
+        message = chunks.copy()
+        for step in range(2 * (len(chunks) - 1)):
+            message = yield message
+            if step < len(chunks) - 1:
+                chunks += message
+
+    assert "Send only one chunk" in refusal("ring_all_reduce", whole)
 
 
 def test_no_device_may_take_a_step_more_than_the_others():

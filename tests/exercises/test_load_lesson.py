@@ -127,7 +127,10 @@ def test_a_percentile_may_be_counted_but_not_borrowed_or_sorted_in_place():
         values.sort()
         return values[math.ceil(percent * len(values) / 100) - 1]
 
-    assert exercises.check("nearest_rank", counted)
+    def in_whole_numbers(values, percent):
+        return sorted(values)[(percent * len(values) + 99) // 100 - 1]
+
+    assert exercises.check("nearest_rank", counted) and exercises.check("nearest_rank", in_whole_numbers)
     assert "does the whole exercise" in refusal("nearest_rank", borrowed)
     assert "changed its argument" in refusal("nearest_rank", in_place)
 
@@ -150,6 +153,15 @@ def test_goodput_is_the_lessons_example_and_may_be_written_with_pairs():
     assert "only a reply's last" in refusal("goodput", partial(with_pairs, gaps=slice(-1, None)))
     for some in (slice(-1), slice(3)):
         refusal("goodput", partial(with_pairs, gaps=some))
+
+
+def test_the_longest_request_is_not_the_length_of_the_run():
+    def by_longest(arrivals, token_times, *limits):
+        ends = np.array([times[-1] for times in token_times])
+        good = goodput(arrivals, token_times, *limits) * (ends.max() - arrivals[0])
+        return good / (ends - arrivals).max()
+
+    assert "longest request" in refusal("goodput", by_longest)
 
 
 def test_the_tree_finds_what_a_table_of_whole_prefixes_finds():

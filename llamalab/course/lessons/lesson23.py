@@ -115,6 +115,8 @@ def _slipped_goodput(
         "largest list": max(token_times)[-1],
         "good only": max((times[-1] for times in good), default=np.inf),
     }.get(slip, max(times[-1] for times in token_times))
+    if slip == "longest request":
+        start, end = 0, max(times[-1] - at for at, times in zip(arrivals, token_times, strict=True))
     count = sum(map(len, good)) if slip == "tokens" else len(good)
     return count / (len(arrivals) if slip == "share" else end - start)
 
@@ -173,6 +175,7 @@ def goodput(arrivals, token_times, ttft_limit, gap_limit):
             "from the first token": "The run starts at the first arrival, and not at the first token.",
             "last request": "The last request to arrive need not be the last to finish.",
             "good only": "The run ends at the latest token of any request, good or not.",
+            "longest request": "You divide by the longest request's time. Divide by the whole run's.",
             "tokens": "Count requests, and not their tokens.",
             "share": "That is the share of requests that are good. Divide by the run's seconds instead.",
         }.items()

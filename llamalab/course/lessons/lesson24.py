@@ -144,8 +144,14 @@ def _slipped_attention(slip: str, w: Matrices, devices: int, head_size: int) -> 
     elif slip == "remainder":
         kept = len(kv_rows) // devices * devices
         kv_rows, q_rows = kv_rows[:kept], q_rows[:kept]
+    ranks = np.arange(1, devices)
+    cuts: Any = {
+        "rounded up": ranks * math.ceil(len(kv_rows) / devices),
+        "last larger": ranks * len(kv_rows) // devices,
+        "first takes the rest": ranks * (len(kv_rows) // devices) + len(kv_rows) % devices,
+    }.get(slip, devices)
     shards = []
-    for kv, q in zip(np.array_split(kv_rows, devices), np.array_split(q_rows, devices), strict=True):
+    for kv, q in zip(np.array_split(kv_rows, cuts), np.array_split(q_rows, cuts), strict=True):
         kv, q = kv_rows.ravel() if slip == "all keys" else kv.ravel(), q.ravel()
         q = q[q < len(w["attn_q"])]  # a slice stops at the end of the matrix
         if slip == "from zero":
@@ -204,6 +210,9 @@ def split_attention(w, devices, head_size):
             "remainder": (
                 "Some KV heads went to no device. The first devices take one more, as in `np.array_split`."
             ),
+            "rounded up": "The devices' numbers of KV heads may differ by at most one. Use `np.array_split`.",
+            "last larger": "The first devices take the extra KV heads, as in `np.array_split`.",
+            "first takes the rest": "A device takes at most one extra KV head, as in `np.array_split`.",
             "all keys": (
                 "Cut `attn_k` and `attn_v` too, so that each device stores only its own part of the cache."
             ),
@@ -255,6 +264,12 @@ def _whole_arrays(chunks: np.ndarray, rank: int) -> Program:
     for _ in range(len(chunks) - 1):
         message = yield message
         chunks += message
+
+
+def _whole_arrays_twice(chunks: np.ndarray, rank: int) -> Program:
+    yield from _whole_arrays(chunks, rank)
+    for _ in range(len(chunks) - 1):
+        yield chunks
 
 
 def _run_ring(function: Function, arrays: np.ndarray, *, garble: bool = False) -> dict[str, Any]:
@@ -337,6 +352,7 @@ def ring_all_reduce(chunks, rank):
     }
     | {
         _whole_arrays: "Send one chunk in each step. With whole arrays, the bytes grow with every device.",
+        _whole_arrays_twice: "The sums are right, but each message is a whole array. Send only one chunk.",
         _one_index: "Your index never moves. What you receive belongs one index lower. Send that one next.",
     },
 )
