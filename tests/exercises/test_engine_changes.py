@@ -134,6 +134,7 @@ RIGHT = "Right on all"
         ("serve", "running[request] = running[request][count:]", "del running[request][:count]", "argument"),
         ("serve", "engine.release(request)", "pass", "never freed"),
         ("serve", "logits.argmax()", "logits[-1].argmax()", "one row already"),
+        ("paged_gather", "[:tokens]", "[: tokens - 1]", "leave out the last token"),
         ("paged_gather", "[:tokens]", "[: (len(table) - 1) * len(pool[0]) + tokens % len(pool[0])]", "full"),
         (
             "lookup",

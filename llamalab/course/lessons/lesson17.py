@@ -174,7 +174,7 @@ PAGED_GATHER = Exercise(
     solution=paged_gather,
     starter='''
 def paged_gather(pool, table, tokens):
-    """pool: (blocks, block_size, kv_heads, head_size) -> the first `tokens` rows."""
+    """pool: (pool_blocks, block_size, kv_heads, head_size) -> first `tokens` rows."""
     raise NotImplementedError
 ''',
     hints=[
@@ -202,6 +202,9 @@ def paged_gather(pool, table, tokens):
         ),
         lambda pool, table, tokens: np.concatenate(pool[table[0] :])[:tokens]: (
             "A request's blocks need not be neighbours. Look up each one in the table."
+        ),
+        lambda pool, table, tokens: paged_gather(pool, table, tokens - 1): (
+            "You leave out the last token. Keep `tokens` rows."
         ),
         lambda pool, table, tokens: paged_gather(
             pool, table, (len(table) - 1) * pool.shape[1] + tokens % pool.shape[1]

@@ -231,7 +231,7 @@ def speculate(step, ids, draft, verify, stop_ids, max_tokens):
             "no verify": "Let `verify` choose the new tokens. It may sample, so do not use `argmax`.",
             "no draft": "The reply is right, but each pass gives one token. Feed the guesses too, and keep "
             "every token that `verify` returns.",
-            "prompt only": "The draft sees only the prompt. Give it the reply so far as well.",
+            "prompt only": "Give the draft the whole text: the prompt, and the reply so far.",
             "no rewind": "Rejected guesses stay in the cache. Move `start` on only past the tokens you keep.",
             "jump": "`start` is one too far. The reply's last token is not in the cache yet.",
             "drift": "`start` moves too far. The last of the new tokens is not in the cache yet.",
@@ -308,7 +308,7 @@ def accept_or_resample(target, draft, guess):
             "others": "You leave out only the guess. Take away all that the draft has: `target - draft`.",
             "abs": "Where the draft has more than the target, nothing is missing. Clip at 0, with no `abs`.",
             "excess": "Your fallback is the draft's excess. It should be what the target has more of.",
-            "not rescaled": "The fallback has the right shape, but does not sum to 1.",
+            "not rescaled": "The fallback does not sum to 1. Divide it by its sum.",
             "0 / 0": "When nothing is missing, you divide 0 by 0. Fall back on `target` then.",
             "no cap": "A chance cannot be above 1.",
             "upside down": "The ratio is upside down. The target's probability goes on top.",
