@@ -100,7 +100,7 @@ def _calibration(contents: Contents, keys: Metadata, text: Any) -> partial[None]
         )
     engine = Engine(config, Weights(weights), NumpyBackend(), cache_layout(config), Inputs(config))
     widest = max(matrix.shape[-1] for matrix in matrices)
-    per_token = 5 * widest + 10 * config.dim * (config.experts.used if config.experts else 1)
+    per_token = 6 * widest + 10 * config.dim * (config.experts.used if config.experts else 1)
     floats = sum(map(len, windows)) * per_token + 8 * widest**2  # activations, and a Hessian being factorised
     nbytes = 4 * floats + len(windows) * engine.layout.state_bytes
     require_memory(nbytes, "Calibration", "Give it a shorter text, or leave calibration out.")
@@ -144,6 +144,6 @@ def _calibrate(engine: Engine, windows: list[np.ndarray], put: Put) -> None:
             bar.update(name.endswith(".out"))
             return value
 
-        hooks = Calibrator(put).hooks()._replace(see=count_blocks)
+        hooks = Calibrator(put, positions).hooks()._replace(see=count_blocks)
         with np.errstate(invalid="ignore", over="ignore"):  # the calibrator reports these, by name
             step_through(engine.backend, engine.forward, engine.layout, step, hooks)

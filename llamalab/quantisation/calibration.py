@@ -25,6 +25,9 @@ FEWEST_TOKENS = 2048
 MOST_TOKENS = 16_384  # memory grows with the tokens, since a block's activations are held for all of them
 PHRASE = 8  # a token is a repeat if it ends a run of this many that the text has had before
 WEIGHTS_AT_A_TIME = 2**24
+# Every later token attends to a sequence's first few, so their errors matter far more than their number says.
+# The squared error of the token at a position counts 1 + EARLY_TOKENS / (1 + position) times.
+EARLY_TOKENS = 50
 
 
 def windows_of(ids: np.ndarray, length: int, bos: int | None) -> list[np.ndarray]:
@@ -58,10 +61,13 @@ class Matrix(NamedTuple):
 
     @property
     def is_calibrated(self) -> bool:
-        """The embedding is never calibrated, even if it is also the output matrix: a lookup has no inputs."""
         original = self.tensor.original
         is_copied = original is not None and original.type == self.tensor.type
-        return self.tensor.type in CODES and self.name != "token_embd.weight" and not is_copied
+        return self.tensor.type in CODES and not is_copied
+
+    @property
+    def block_size(self) -> int:
+        return CODES[str(self.tensor.type)].block
 
     def read(self, start: int, stop: int) -> Array:
         """Some rows, or some experts."""
@@ -72,12 +78,16 @@ class Matrix(NamedTuple):
 
 
 class Calibrator:
-    """The operations that calibration replaces. `put` writes rounded bytes into the new file."""
+    """The operations that calibration replaces. `put` writes rounded bytes into the new file.
 
-    def __init__(self, put: Put) -> None:
+    A lookup has no inputs, so the embedding is calibrated only if it is also the output matrix.
+    """
+
+    def __init__(self, put: Put, positions: np.ndarray) -> None:
         self.put = put
+        self.emphasis = np.sqrt(1 + EARLY_TOKENS / (1 + positions)).astype(np.float32)  # (tokens,)
         self.inputs: Array | None = None  # the latest inputs, kept so that `factors` can be reused
-        self.factors: Factors | None = None
+        self.factors: dict[int, Factors] = {}  # by the format's block size
 
     def hooks(self) -> Hooks:
         operations: dict[str, Callable[..., Array]] = {
@@ -90,9 +100,10 @@ class Calibrator:
         return Hooks(Breakpoints(replaced=frozenset(operations)), operations)
 
     def matmul(self, x: Array, matrix: Matrix) -> Array:
-        if matrix.is_calibrated and x is not self.inputs:  # q, k and v share inputs; so do gate and up
-            self.inputs = self.factors = None  # to free their memory first
-            self.inputs, self.factors = x, _factors_of(x, matrix)
+        if x is not self.inputs:  # q, k and v share inputs; so do gate and up
+            self.inputs, self.factors = x, {}
+        if matrix.is_calibrated and matrix.block_size not in self.factors:
+            self.factors[matrix.block_size] = _factors_of(x, self.emphasis, matrix)
         # The logits would be by far the largest array of all, and nothing needs them.
         makes_logits = not matrix.name.startswith("blk.")
         if makes_logits:
@@ -103,8 +114,8 @@ class Calibrator:
         for start in range(0, rows, step):
             weights = matrix.read(start, min(start + step, rows))
             if matrix.is_calibrated:
-                assert self.factors
-                weights = self.rounded(matrix, matrix.first_row + start, weights, self.factors)
+                factors = self.factors[matrix.block_size]
+                weights = self.rounded(matrix, matrix.first_row + start, weights, factors)
             np.matmul(x, weights.T, out=out[:, start : start + step])
         return out
 
@@ -116,7 +127,9 @@ class Calibrator:
         for expert in range(count):
             inputs, weights = x[chosen == expert], experts.read(expert, expert + 1)[0]
             if experts.is_calibrated:
-                weights = self.rounded(experts, expert * rows, weights, _factors_of(inputs, experts))
+                tokens, _ = np.nonzero(chosen == expert)
+                factors = _factors_of(inputs, self.emphasis[tokens], experts)
+                weights = self.rounded(experts, expert * rows, weights, factors)
             out[chosen == expert] = inputs @ weights.T
         return out
 
@@ -129,13 +142,13 @@ class Calibrator:
         return Tensor(matrix.name, weights.shape, kind, 0, data).to_float32()
 
 
-def _factors_of(inputs: Array, matrix: Matrix) -> Factors:
+def _factors_of(inputs: Array, emphasis: Array, matrix: Matrix) -> Factors:
     if not np.isfinite(np.einsum("ti,ti->", inputs, inputs)):
         raise LlamalabError(
             f"On the calibration text, the inputs of {brief(matrix.name)} overflow or are NaN, so a weight "
             "before it is damaged. Download or train the model again."
         )
-    return factorise(inputs)
+    return factorise(inputs * emphasis[:, None], matrix.block_size)
 
 
 def embed(table: Matrix, ids: np.ndarray) -> Array:

@@ -11,6 +11,9 @@ The Cholesky factorisation turns that into a sum of squares, one for each column
 
 Each term is smallest if column k is rounded towards `weights[k] + feedback[k, :k] @ e[:k]`. This is the LDLQ
 form of GPTQ (Chee and others, 2023), which needs no inverse of the Hessian.
+
+The columns go one block of the format at a time, and a block's scales are fitted when its turn comes. Scales
+that were fitted to the original weights would no longer suit the targets, which have moved by then.
 """
 
 from typing import NamedTuple
@@ -18,13 +21,12 @@ from typing import NamedTuple
 import numpy as np
 
 from llamalab.files.blocks import Array, Bytes
-from llamalab.quantisation.grids import CODES, fit_grid, nearest_codes
+from llamalab.quantisation.grids import CODES, Grid, fit_grid, nearest_codes
 
 # Damping adds to the Hessian's diagonal, so that we trust the text's correlations less. Without it, the
 # weights would fit this text and suffer on others. Few tokens for many columns call for more of it.
-DAMPING = 0.15
+DAMPING = 0.5
 DAMPING_FOR_FEW_TOKENS = 0.5  # times columns / tokens
-BATCH = 128  # columns
 
 
 class Factors(NamedTuple):
@@ -35,7 +37,7 @@ class Factors(NamedTuple):
     importance: Array  # (columns,), in the matrix's own order
 
 
-def factorise(inputs: Array) -> Factors:
+def factorise(inputs: Array, block_size: int) -> Factors:
     """`inputs` is (tokens, columns). An expert may have no tokens, and then nothing is fed back."""
     tokens, columns = inputs.shape
     hessian = inputs.T @ inputs
@@ -45,8 +47,7 @@ def factorise(inputs: Array) -> Factors:
     damping = DAMPING + DAMPING_FOR_FEW_TOKENS * columns / max(tokens, 1)
     hessian[np.diag_indices(columns)] += damping * (energy + typical)
 
-    # The columns with the largest inputs are rounded first, while many others remain to cancel their errors.
-    order = np.argsort(-energy, kind="stable")
+    order = _largest_first(energy.reshape(-1, block_size))
     # Cholesky's factor ties each column to those after it. We want those before it, so we work in reverse.
     hessian = hessian[np.ix_(order[::-1], order[::-1])]
     # The Hessian is symmetric, so `.T` changes no value, and it spares LAPACK a slow transposing copy.
@@ -57,25 +58,53 @@ def factorise(inputs: Array) -> Factors:
     return Factors(order, np.ascontiguousarray(factor / pivots[:, None]), importance)
 
 
+def _largest_first(energy: Array) -> np.ndarray:
+    """The order of the columns, from their energy, (blocks, block size). Each block stays together.
+
+    The blocks with the largest inputs go first, and so do such columns within a block, because many
+    others then remain to cancel their errors.
+    """
+    blocks = np.argsort(-energy.sum(axis=1), kind="stable")
+    within = np.argsort(-energy[blocks], axis=1, kind="stable")
+    return (blocks[:, None] * energy.shape[1] + within).reshape(-1)
+
+
 def round_matrix(weights: Array, factors: Factors, kind: str) -> Bytes:
     """`weights`, (rows, columns), as flat bytes of the type `kind`. Every row is rounded on its own."""
     order, feedback, importance = factors
-    grid = fit_grid(weights, np.broadcast_to(importance, weights.shape), kind)
+    rows, size = len(weights), CODES[kind].block
+    columns = weights.T[order]  # (columns, rows): transposed, so that a column lies together in memory
+    errors = np.empty_like(columns)
+    packed = {}
+    for start in range(0, len(order), size):
+        here = slice(start, start + size)
+        block, places = order[start] // size, order[here] % size
+        # The errors of all earlier blocks arrive in one matrix product, which is where the speed comes from.
+        # If the block could hold any values at all, these targets would make each of its terms zero.
+        earlier = np.linalg.inv(feedback[here, here]) @ (feedback[here, :start] @ errors[:start])
+        targets = columns[here] + earlier
 
-    # From here on everything is transposed, so that a column lies together in memory.
-    scales, offsets = (
-        np.ascontiguousarray(a.reshape(len(weights), -1).T) for a in (grid.scales, grid.offsets)
-    )
-    columns = weights.T[order]  # (columns, rows)
-    errors, codes = np.empty_like(columns), np.empty_like(columns)
-    for start in range(0, len(order), BATCH):
-        batch = slice(start, start + BATCH)
-        # The errors of all earlier batches arrive in one matrix product, which is where the speed comes from.
-        targets = columns[batch] + feedback[batch, :start] @ errors[:start]
-        for k, target in enumerate(targets, start):
-            target += feedback[k, start:k] @ errors[start:k]
-            group = order[k] // CODES[kind].group
-            code = nearest_codes(target, scales[group], offsets[group], kind)
-            errors[k] = columns[k] - (scales[group] * code + offsets[group])
-            codes[order[k]] = code
-    return grid.pack(codes.T)
+        values = targets[np.argsort(places)].T  # (rows, size), in the order in which they are stored
+        block_importance = np.broadcast_to(importance.reshape(-1, size)[block], values.shape)
+        grid = fit_grid(values, block_importance, kind, thorough=True)
+        codes, misses = _round_block(targets, feedback[here, here], places, grid)
+        errors[here] = misses - earlier
+        packed[block] = grid.pack(codes.T).reshape(rows, -1)
+    return np.hstack([packed[block] for block in sorted(packed)]).reshape(-1)
+
+
+def _round_block(targets: Array, feedback: Array, places: np.ndarray, grid: Grid) -> tuple[Array, Array]:
+    """Round one block of every row, a column at a time. `targets[k]` is stored at `places[k]` in the block.
+
+    Returns the codes, by place, and how far the rounded values fall short of `targets`. All are (size, rows).
+    """
+    rows = targets.shape[1]
+    scales = grid.scales.reshape(rows, -1).T.copy()  # (groups in a block, rows)
+    offsets = grid.offsets.reshape(rows, -1).T.copy()
+    codes, misses = np.empty_like(targets), np.empty_like(targets)
+    for k, place in enumerate(places):
+        group = place // CODES[grid.kind].group
+        target = targets[k] + feedback[k, :k] @ misses[:k]
+        codes[place] = nearest_codes(target, scales[group], offsets[group], grid.kind)
+        misses[k] = targets[k] - (scales[group] * codes[place] + offsets[group])
+    return codes, misses

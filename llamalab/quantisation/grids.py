@@ -11,22 +11,26 @@ import numpy as np
 from llamalab._interrupts import uninterrupted
 from llamalab.files import encoding
 from llamalab.files.blocks import Array, Bytes
-from llamalab.files.formats import QUANTISED, Format
+from llamalab.files.formats import QUANTISED
 from llamalab.files.packing import PACKERS, eight_scales_and_minimums
+from llamalab.files.tensor import BLOCKS
 
 
 class Codes(NamedTuple):
+    block: int  # the number of weights that are stored together: one group, or several in the K-quants
     group: int  # the number of weights that share a scale
     lowest: int  # a format whose codes count from zero has offsets. In the others, the offset is zero
     highest: int
 
 
-def _codes_of(facts: Format) -> Codes:
+def _codes_of(kind: str) -> Codes:
+    facts = QUANTISED[kind]
+    block, _ = BLOCKS[kind]
     lowest = max(-facts.zero_point, -127)  # as in llama.cpp, Q8_0 never uses -128
-    return Codes(facts.group_size, lowest, facts.largest_code - facts.zero_point)
+    return Codes(block, facts.group_size, lowest, facts.largest_code - facts.zero_point)
 
 
-CODES = {kind: _codes_of(QUANTISED[kind]) for kind in PACKERS}
+CODES = {kind: _codes_of(kind) for kind in PACKERS}
 
 
 class Grid(NamedTuple):
@@ -65,12 +69,16 @@ def nearest_codes(values: Array, scales: Array, offsets: Array, kind: str) -> Ar
     return np.rint(codes, out=codes).clip(CODES[kind].lowest, CODES[kind].highest, out=codes)
 
 
-def fit_grid(values: Array, importance: Array, kind: str) -> Grid:
-    """The levels that make the squared rounding errors, each times its `importance`, small."""
-    with uninterrupted():
-        from llamalab.backends.cpu.scale_search import best_scales, best_scales_and_offsets
+def fit_grid(values: Array, importance: Array, kind: str, *, thorough: bool = False) -> Grid:
+    """The levels that make the squared rounding errors, each times its `importance`, small.
 
-    size, lowest, highest = CODES[kind]
+    Rounding the scales of Q4_K and Q5_K to six bits spoils part of the fit. A `thorough` fit wins that back,
+    by searching among the scales that can be stored.
+    """
+    with uninterrupted():
+        from llamalab.backends.cpu.scale_search import best_multiples, best_scales, best_scales_and_offsets
+
+    _, size, lowest, highest = CODES[kind]
     groups, importance = values.reshape(-1, size), importance.reshape(-1, size)
     if lowest < 0:
         scales = best_scales(groups, importance, lowest, highest)
@@ -80,38 +88,36 @@ def fit_grid(values: Array, importance: Array, kind: str) -> Grid:
     if kind == "Q5_1":
         (scales, stored_scales), (offsets, stored_offsets) = _halves(scales), _halves(offsets)
         return Grid(kind, scales, offsets, np.hstack([stored_scales, stored_offsets]))
-    scales, scale_unit, scale_codes = _six_bits(scales)
-    minimums, minimum_unit, minimum_codes = _six_bits(-offsets)
-    stored = np.hstack([scale_unit, minimum_unit, eight_scales_and_minimums(scale_codes, minimum_codes)])
-    return Grid(kind, scales, -minimums, stored)
 
-
-# Each of these rounds scales for storage. It returns the rounded values, and then the bytes.
+    # A block's eight scales are multiples, up to 63, of one F16 unit, and its eight minimums of another.
+    wanted = np.stack([scales, -offsets]).reshape(-1, 8)  # the blocks' scales, and then their minimums
+    largest = 59 if thorough else 63  # the search needs room to try larger multiples
+    units, stored_units, multiples = _multiples_of(wanted.max(axis=1) / largest, wanted, 0, 63)
+    units, multiples = units.repeat(8).reshape(2, -1), multiples.reshape(2, -1)  # (2, groups)
+    if thorough:
+        multiples = best_multiples(groups, importance, multiples, units, highest)
+    scales, minimums = units * multiples
+    six_bits = eight_scales_and_minimums(*multiples.astype(np.uint8).reshape(2, -1, 8))
+    return Grid(kind, scales, -minimums, np.hstack([*stored_units.reshape(2, -1, 2), six_bits]))
 
 
 def _halves(scales: Array) -> tuple[Array, Bytes]:
+    """The scales rounded to F16, and their bytes."""
     largest = np.finfo(np.float16).max
     halves = scales.clip(-largest, largest).astype("<f2")
     return halves.astype(np.float32), halves.view(np.uint8).reshape(-1, 2)
-
-
-def _six_bits(scales: Array) -> tuple[Array, Bytes, Bytes]:
-    """Q4_K and Q5_K: a block's eight scales are multiples, up to 63, of one F16 unit."""
-    blocks = scales.reshape(-1, 8)
-    rounded, unit, multiples = _multiples_of(blocks.max(axis=1) / 63, blocks, 0, 63)
-    return rounded, unit, multiples.astype(np.uint8)
 
 
 def _signed_bytes(scales: Array) -> tuple[Array, Bytes]:
     """Q6_K: a block's sixteen scales are multiples, from -128 to 127, of one F16 unit."""
     blocks = scales.reshape(-1, 16)
     extremes = blocks[np.arange(len(blocks)), np.abs(blocks).argmax(axis=1)]
-    rounded, unit, multiples = _multiples_of(extremes / -128, blocks, -128, 127)
-    return rounded, np.hstack([multiples.astype(np.int8).view(np.uint8), unit])
+    units, stored_units, multiples = _multiples_of(extremes / -128, blocks, -128, 127)
+    stored = np.hstack([multiples.astype(np.int8).view(np.uint8), stored_units])
+    return (units[:, None] * multiples).reshape(-1), stored
 
 
 def _multiples_of(units: Array, blocks: Array, lowest: int, highest: int) -> tuple[Array, Bytes, Array]:
+    """The units rounded to F16, their bytes, and each of a block's values as a multiple of its unit."""
     multiples = np.rint(blocks / np.where(units == 0, np.float32(np.inf), units)[:, None])
-    multiples = multiples.clip(lowest, highest)
-    rounded_units, stored_units = _halves(units)
-    return (rounded_units[:, None] * multiples).reshape(-1), stored_units, multiples
+    return *_halves(units), multiples.clip(lowest, highest)

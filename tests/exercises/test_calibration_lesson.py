@@ -56,7 +56,7 @@ def test_a_step_leaves_the_least_output_error_that_the_later_columns_allow(lesso
 def test_the_lessons_gptq_is_about_as_good_as_the_packages(lesson):
     random = np.random.default_rng(0)
     weights, inputs = random.normal(size=(48, 96)).astype("f4"), correlated(random, 2000, 96)
-    data = package.round_matrix(weights, package.factorise(inputs), "Q4_0")
+    data = package.round_matrix(weights, package.factorise(inputs, 32), "Q4_0")
     theirs = lesson["output_error"](Tensor("w", weights.shape, "Q4_0", 0, data).to_float32(), weights, inputs)
     ours = lesson["output_error"](lesson["gptq"](weights, inputs), weights, inputs)
     uncorrected = lesson["output_error"](lesson["round_by_importance"](weights, inputs), weights, inputs)

@@ -48,7 +48,7 @@ def test_convert_writes_what_llama_quantize_does(tmp_path, name, dtype):
 @pytest.mark.filterwarnings("error")
 def test_constant_and_extreme_rows_are_kept(kind):
     weights = np.repeat(np.float32([0, 1e-30, 0.5, -0.5, 6e4, -6e4])[:, None], 256, axis=1)
-    factors = gptq.factorise(correlated(300, 256))
+    factors = gptq.factorise(correlated(300, 256), grids.CODES[kind].block)
     for data in grids.encode("w", weights, kind), gptq.round_matrix(weights, factors, kind):
         np.testing.assert_allclose(decoded(data, kind, weights.shape), weights, rtol=5e-3, atol=1e-20)
 
@@ -63,7 +63,8 @@ def test_a_weight_that_cannot_be_stored_is_refused(kind, value):
 @pytest.mark.parametrize("kind", grids.CODES)
 def test_gptq_lowers_the_error_on_inputs_that_it_has_not_seen(kind):
     weights = np.random.default_rng(1).standard_normal((16, 512), np.float32)
-    calibrated = gptq.round_matrix(weights, gptq.factorise(correlated(4000, 512)), kind)
+    factors = gptq.factorise(correlated(4000, 512), grids.CODES[kind].block)
+    calibrated = gptq.round_matrix(weights, factors, kind)
     plain, inputs = grids.encode("w", weights, kind), correlated(500, 512, seed=2)
     errors = [inputs @ (decoded(data, kind, weights.shape) - weights).T for data in (calibrated, plain)]
     assert calibrated.shape == plain.shape
@@ -75,14 +76,16 @@ def test_the_batched_form_is_the_papers_algorithm(monkeypatch):
     monkeypatch.setattr(gptq, "DAMPING", 0)
     monkeypatch.setattr(gptq, "DAMPING_FOR_FEW_TOKENS", 0)
     inputs, weights = correlated(2000, 160), np.random.default_rng(1).standard_normal((8, 160), np.float32)
-    factors = gptq.factorise(inputs)
-    grid = grids.fit_grid(weights, np.broadcast_to(factors.importance, weights.shape), "Q4_0")
-    scales = np.repeat(grid.scales, 32).reshape(weights.shape)
+    factors = gptq.factorise(inputs, 32)
     inverse, wanted = np.linalg.inv(inputs.T.astype(float) @ inputs), weights.astype(float)
-    for k in np.argsort(-np.square(inputs).sum(axis=0)):
-        rounded = scales[:, k] * np.rint(wanted[:, k] / scales[:, k]).clip(-8, 7)
-        wanted -= np.outer((wanted[:, k] - rounded) / inverse[k, k], inverse[k])
-        inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
+    energy = np.square(inputs).sum(axis=0)
+    for block in sorted(np.arange(160).reshape(-1, 32), key=lambda block: -energy[block].sum()):
+        importance = np.broadcast_to(factors.importance[block], (8, 32))
+        scales = grids.fit_grid(wanted[:, block].astype("f4"), importance, "Q4_0").scales
+        for k in sorted(block, key=lambda k: -energy[k]):
+            rounded = scales * np.rint(wanted[:, k] / scales).clip(-8, 7)
+            wanted -= np.outer((wanted[:, k] - rounded) / inverse[k, k], inverse[k])
+            inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     ours = decoded(gptq.round_matrix(weights, factors, "Q4_0"), "Q4_0", weights.shape)
     assert np.isclose(ours, wanted, atol=1e-4).all(axis=1).sum() >= 7  # one near tie changes a row's rest
 
@@ -90,7 +93,7 @@ def test_the_batched_form_is_the_papers_algorithm(monkeypatch):
 @pytest.mark.parametrize("tokens", [0, 1, 5, 40])
 def test_an_expert_that_few_tokens_chose_is_no_worse_than_with_plain_rounding(tokens):
     weights = np.random.default_rng(1).standard_normal((64, 256), np.float32)
-    data = gptq.round_matrix(weights, gptq.factorise(correlated(tokens, 256)), "Q4_0")
+    data = gptq.round_matrix(weights, gptq.factorise(correlated(tokens, 256), 32), "Q4_0")
     plain = gguf.quantize(weights, gguf.GGMLQuantizationType.Q4_0)
     ours, theirs = (np.linalg.norm(decoded(each, "Q4_0", weights.shape) - weights) for each in (data, plain))
     assert ours < theirs

@@ -97,6 +97,31 @@ def search_lines(task: Task, out: Floats, values: Floats, importance: Floats, gr
         out[group], out[groups + group] = _best_line(x, weights, high)
 
 
+@Kernel
+def search_multiples(
+    task: Task, multiples: Floats, values: Floats, importance: Floats, groups: int, units: Floats, high: int
+) -> None:
+    first, last = share(task, groups)
+    for group in range(first, last):
+        x, weights = load(values + group * 32, float32, 32), load(importance + group * 32, float32, 32)
+        scale_unit, minimum_unit = units[group], units[groups + group]
+        first_scale, first_minimum = int(multiples[group]), int(multiples[groups + group])
+        # A larger scale needs a larger minimum, to keep the middle of the levels where it was.
+        slope = high / 2 * scale_unit / minimum_unit if minimum_unit > 0 else 0.0
+        best_error = float32(np.inf)
+        for scale_multiple in range(max(first_scale - 5, 0), min(first_scale + 5, 63) + 1):
+            scale = float32(scale_multiple) * scale_unit
+            per_unit = float32(1) / scale if scale > 0 else float32(0)
+            middle = round(min(max(first_minimum + slope * (scale_multiple - first_scale), 0), 63))
+            for minimum_multiple in range(max(middle - 3, 0), min(middle + 3, 63) + 1):
+                minimum = float32(minimum_multiple) * minimum_unit
+                codes = _nearest_codes((x + minimum) * per_unit, 0, high)
+                error = _squared_error(x, weights, codes, scale, -minimum)
+                if error < best_error:
+                    best_error = error
+                    multiples[group], multiples[groups + group] = scale_multiple, minimum_multiple
+
+
 def best_scales(groups: Array, importance: Array, lowest: int, highest: int) -> Array:
     """A scale for each group of 16 or 32 weights. `importance` weighs each weight's squared error."""
     scales = np.empty(len(groups), np.float32)
@@ -111,8 +136,16 @@ def best_scales_and_offsets(groups: Array, importance: Array, highest: int) -> A
     return lines
 
 
-def _run(kernel: Kernel, out: Array, groups: Array, importance: Array, *numbers: int) -> None:
+def best_multiples(groups: Array, importance: Array, multiples: Array, units: Array, highest: int) -> Array:
+    """Q4_K and Q5_K store a group's scale and its minimum as 6-bit multiples of two units. This tries the
+    pairs near `multiples`, and returns the best. `multiples` and `units` are (2, groups)."""
+    best = multiples.astype(np.float32)
+    _run(search_multiples, best, groups, importance, units, highest)
+    return best
+
+
+def _run(kernel: Kernel, out: Array, groups: Array, importance: Array, *others: Any) -> None:
     groups, importance = (np.ascontiguousarray(array, np.float32) for array in (groups, importance))
     work = JobList(1, {})  # on this thread alone, since the writer gives each of its threads a tensor
-    work.job(kernel, out, groups, importance, len(groups), *numbers, tasks=1, cost=200 * groups.size)
+    work.job(kernel, out, groups, importance, len(groups), *others, tasks=1, cost=200 * groups.size)
     Table(work.jobs, scratch_for(work.jobs, 1)).run()
