@@ -62,7 +62,9 @@ class Call(NamedTuple):
     out: Placeholder
 
     def reads(self) -> Iterator[Placeholder]:
-        return (arg for arg in self.args if isinstance(arg, Placeholder))
+        """The placeholders among the arguments. A fused call may have tuples of them."""
+        groups = (arg if isinstance(arg, tuple) else (arg,) for arg in self.args)
+        return (arg for group in groups for arg in group if isinstance(arg, Placeholder))
 
     @property
     def has_side_effects(self) -> bool:

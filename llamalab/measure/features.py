@@ -14,11 +14,13 @@ from llamalab._display import html_table, printable, progress, text_table
 from llamalab._errors import whole_number
 from llamalab.backends import reference
 from llamalab.measure.quality import perplexity
+from llamalab.measure.random_models import with_random_adapter
 from llamalab.model.checks import check_length
 from llamalab.model.model import Model, checked_model, engine_of
 
 PROMPT, REPLY = 512, 64  # tokens
 BATCH = 16  # prompts
+RANK = 16  # of the adapter
 SHARED, OWN = 768, 16  # the tokens that these prompts have in common, and those that each adds
 NUMBERS = {"type": "array", "items": {"type": "integer"}, "minItems": REPLY}  # no reply can end early
 CONTEXT = SHARED + OWN + 1
@@ -59,7 +61,7 @@ class FeatureSpeeds:
 
 
 def feature_speeds(model: Model, *, repeats: int = 5) -> FeatureSpeeds:
-    """Time edits, replaced operations, processors, scoring, tracing and shared prompts on this model.
+    """Time edits, replaced operations, an adapter, processors, scoring, tracing and shared prompts.
 
     Each takes turns with the plain work that it is measured against, after one run of both to warm up.
     """
@@ -102,6 +104,7 @@ def _cases(model: Model) -> Iterator[tuple[str, str, Timer, Timer]]:
     plain = decoding(model)
     yield "an edit at one block", "decoding", decoding(steered), plain
     yield f"{activation} replaced in every block", "decoding", decoding(replaced), plain
+    yield f"an adapter of rank {RANK}", "decoding", decoding(with_random_adapter(model, RANK)), plain
     yield "a repetition penalty", "decoding", decoding(model, repetition_penalty=1.1), plain
     yield (
         "a logits processor",

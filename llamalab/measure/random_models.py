@@ -4,15 +4,19 @@ import functools
 import math
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import gguf
 import numpy as np
 
 from llamalab._errors import as_path, one_of, whole_number
 from llamalab.files.blocks import DECODERS, Bytes
-from llamalab.files.tensor import BLOCKS, stored_bytes
+from llamalab.files.copying import copy_of
+from llamalab.files.tensor import BLOCKS, from_array, stored_bytes
 from llamalab.files.writer import Contents, Pending, typed, write
 from llamalab.model.families import recipe_traits
+from llamalab.model.model import Model
+from llamalab.model.weights import by_name, is_linear
 from llamalab.quantisation.recipes import FORMATS, tensor_types
 from llamalab.sizing.presets import SHAPES
 from llamalab.sizing.shapes import Shape, config_of, metadata_of
@@ -67,6 +71,23 @@ def random_model(shape: str | Shape, target: str | os.PathLike[str], dtype: str 
     }
     contents = Contents({key: typed(value) for key, value in metadata.items()}, tensors)
     return write(contents, as_path(target), dtype)
+
+
+def with_random_adapter(model: Model, rank: int) -> Model:
+    """A twin with a random LoRA on every matrix of every block, other than those of experts."""
+    random, tensors = np.random.default_rng(0), {}
+    for name, weight in by_name(model.weights).items():
+        if name.startswith("blk.") and is_linear(name, weight.shape):
+            outputs, inputs = weight.shape
+            a = random.standard_normal((rank, inputs), np.float32) / np.float32(math.sqrt(inputs))
+            b = random.standard_normal((outputs, rank), np.float32) / np.float32(4 * math.sqrt(rank))
+            for part, values in (("lora_a", a), ("lora_b", b)):
+                tensors[f"{name}.{part}"] = copy_of(from_array(name, values))
+    architecture = model.config.architecture
+    metadata = {"general.architecture": architecture, "general.type": "adapter", "adapter.type": "lora"}
+    contents = Contents({key: typed(value) for key, value in metadata.items()}, tensors)
+    with TemporaryDirectory() as folder:
+        return model.with_adapter(write(contents, Path(folder, "adapter.gguf"), "f32"))
 
 
 def _random_blocks(kind: str, deviation: float, random: np.random.Generator) -> Bytes:

@@ -9,7 +9,7 @@ from llamalab.backends.cuda import tuning
 from llamalab.backends.cuda.compiler import Launch
 from llamalab.backends.cuda.fusion import Prepared, Projection
 from llamalab.backends.cuda.hardware import WARP
-from llamalab.backends.cuda.kernels import attention, experts, flash, skinny
+from llamalab.backends.cuda.kernels import adapters, attention, experts, flash, skinny
 from llamalab.backends.cuda.kernels.attention import Heads, Turning
 from llamalab.backends.cuda.kernels.halves import STEP_WORDS, narrow
 from llamalab.backends.cuda.kernels.matmul import add_splits, matmul
@@ -36,6 +36,13 @@ def _threads_for(items: int) -> int:
     return min(WARP * ceil_div(max(items, 1), WARP), 512)
 
 
+def _low_rank(out: DeviceArray, projection: Projection) -> Launch:
+    (tokens, rank), inputs = out.shape, projection.x.shape[-1]
+    threads, outs = _threads_for(inputs // 4), (out, *projection.other_outs)
+    args = projection.x, projection.norm, projection.eps, tuple(a.floats for a in projection.weights), outs
+    return Launch(adapters.low_rank(inputs, rank, threads), (rank, tokens, len(outs)), (threads,), args, 64)
+
+
 class Fused(Plain):
     def __init__(self, exact: bool) -> None:
         """If `exact`, nothing is rounded to float16's digits, at some cost in speed."""
@@ -59,6 +66,8 @@ class Fused(Plain):
         A router's choice is all or nothing, and so a product that `is_routing` is always exact.
         """
         tokens, exact = out.shape[0], self.exact or is_routing
+        if projection.is_low_rank:
+            return [_low_rank(out, projection)]
         if count is None or (exact and tokens <= skinny.TOKENS):
             return [matvec_launch(projection, out)]
         launches, counts, groups, matrices = [], count, None, 1

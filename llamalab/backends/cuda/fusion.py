@@ -9,6 +9,8 @@ large one takes in its small neighbours:
     project    RMSNorm, gate, up and SwiGLU
     project    down, added to the residual stream
 
+With a LoRA, each "project" also adds the products with B, and one small call before it multiplies by A.
+
 The way to find them is to start from a result and ask how it was made. A call is taken in only if its result
 goes straight to the next, in the same shape, and nothing else reads it. Whatever does not fit is left as it
 is, for a plain kernel. No model family is named here.
@@ -20,9 +22,15 @@ from typing import Any, NamedTuple
 from llamalab.backends.operations import Pairing, Value
 from llamalab.backends.recording import CALLBACK, Call, Placeholder, Recording, fuse_attention
 
+# Beyond these sizes, an adapter's products are work for the tensor cores, and are left unfused.
+MOST_ADAPTED_TOKENS, LARGEST_RANK = 32, 64
+
 
 class Projection(NamedTuple):
-    """`residual + factor * (rmsnorm(x) @ weight.T + bias)`, for up to three weights: a call of "project"."""
+    """A call of "project". For each of up to three weights, it computes
+
+    residual + factor * (rmsnorm(x) @ weight.T + low @ b.T + bias)
+    """
 
     x: Value
     weights: tuple[Value, ...]
@@ -30,13 +38,22 @@ class Projection(NamedTuple):
     norm: Value = None
     eps: float = 0.0
     biases: tuple[Value, ...] | None = None
-    gate: str = (
-        ""  # if the two weights are gate and up: the activation between their biases and their product
-    )
+    gate: str = ""  # if the two weights are gate and up, the activation that combines their results
     factor: float = 1.0
     residual: Value = None
-    second_out: Value = None  # where the results of the other weights go
-    third_out: Value = None
+    other_outs: tuple[Value, ...] = ()  # where the results of the second and the third weight go
+    lows: tuple[Value, ...] = ()  # if the weights have adapters, each one's `x @ A.T`
+    bs: tuple[Value, ...] = ()  # and each one's B
+    is_low_rank: bool = False  # whether the weights are themselves adapters' As
+
+    @property
+    def rank(self) -> int:
+        return self.bs[0].shape[1] if self.bs else 0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether nothing follows the bias."""
+        return not self.gate and self.factor == 1 and self.residual is None
 
     def can_join(self, other: "Projection") -> bool:
         """Whether one launch can do both."""
@@ -50,14 +67,17 @@ class Projection(NamedTuple):
                 p.weights[0].type,
                 p.weights[0].shape[:-2],
                 p.biases is None,
+                p.rank,
+                p.is_low_rank and p.weights[0].shape,
             )
 
-        is_plain = all(not p.gate and p.factor == 1 and p.residual is None for p in (self, other))
+        is_plain = self.is_plain and other.is_plain
         return is_plain and traits(self) == traits(other) and len(self.weights + other.weights) <= 3
 
     def join(self, other: "Projection", **changes: Any) -> "Projection":
         biases = self.biases and other.biases and self.biases + other.biases
-        return self._replace(weights=self.weights + other.weights, biases=biases, **changes)
+        weights, lows, bs = self.weights + other.weights, self.lows + other.lows, self.bs + other.bs
+        return self._replace(weights=weights, biases=biases, lows=lows, bs=bs, **changes)
 
 
 class Prepared(NamedTuple):
@@ -75,7 +95,7 @@ def fuse(recording: Recording) -> Recording:
     """Each call takes in what it can. Those then have no reader, and `Recording` drops them."""
     recording = fuse_attention(recording)
     fused = Recording([_fused(call, recording) for call in recording.calls], recording.result)
-    return Recording(list(_join_neighbours(fused.calls)), fused.result)
+    return Recording(list(_join_neighbours(_low_ranks_first(fused.calls))), fused.result)
 
 
 def _fused(call: Call, flow: Recording) -> Call:
@@ -131,12 +151,42 @@ def _gated(activation: str, gate: Value, up: Value, flow: Recording) -> Projecti
 def _added(x: Value, y: Value, flow: Recording) -> Projection | None:
     if not isinstance(y, Placeholder):
         inner = _beneath(x, flow)
-        is_bare = inner and not (inner.biases or inner.gate or inner.residual) and inner.factor == 1
+        is_bare = inner and inner.is_plain and not inner.biases
         return inner._replace(biases=(y,)) if inner and is_bare and len(y.shape) == 1 else None
+    if adapted := _adapted(x, y, flow):
+        return adapted
     for residual, value in ((x, y), (y, x)) if x.shape == y.shape else ():
         if (inner := _beneath(value, flow)) and not inner.residual:
             return inner._replace(residual=residual)
     return None
+
+
+def _adapted(x: Value, y: Value, flow: Recording) -> Projection | None:
+    """`x + y`, if `x` is a bare projection, and `y` is `input @ A.T @ B.T` for that projection's input."""
+    base, by_b = flow.absorbable(x, "matmul"), flow.absorbable(y, "matmul")
+    by_a = by_b and flow.absorbable(by_b.args[0], "matmul")
+    if not (base and by_b and by_a) or by_a.args[0] != base.args[0] or x.shape != y.shape:
+        return None
+    low, b = by_b.args
+    is_small = len(low.shape) == 2 and low.shape[0] <= MOST_ADAPTED_TOKENS and low.shape[1] <= LARGEST_RANK
+    inner = _projection(base, flow)
+    return inner._replace(lows=(low,), bs=(b,)) if inner and is_small else None
+
+
+def _low_ranks_first(calls: list[Call]) -> list[Call]:
+    """Mark the products with adapters' As, and move each up to the first that has the same input.
+
+    The As of q, k and v are then neighbours that can be joined, and so are q, k and v themselves.
+    """
+    lows = {low.source for call in calls if isinstance(call.args, Projection) for low in call.args.lows}
+    runs: dict[Any, list[Call]] = {}
+    for index, call in enumerate(calls):
+        if call.out.source in lows and isinstance(call.args, Projection):
+            marked = call._replace(args=call.args._replace(is_low_rank=True))
+            runs.setdefault(call.args.x, []).append(marked)
+        else:
+            runs[index] = [call]
+    return [call for run in runs.values() for call in run]
 
 
 def _join_neighbours(calls: list[Call]) -> Iterator[Call]:
@@ -151,8 +201,7 @@ def _join_neighbours(calls: list[Call]) -> Iterator[Call]:
             and before.can_join(after)
         ):
             yield Call("room", (), call.out)
-            place = "second_out" if before.second_out is None else "third_out"
-            held = held._replace(args=before.join(after, **{place: call.out}))
+            held = held._replace(args=before.join(after, other_outs=(*before.other_outs, call.out)))
         else:
             yield from [held] if held else []
             held = call

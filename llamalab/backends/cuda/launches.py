@@ -42,7 +42,7 @@ class InCache(NamedTuple):
 
 def geometry_of(projection: Projection) -> Geometry:
     first, heights = projection.weights[0], tuple(weight.shape[-2] for weight in projection.weights)
-    return Geometry(first.type, first.shape[-1], heights, projection.gate)
+    return Geometry(first.type, first.shape[-1], heights, projection.gate, projection.rank)
 
 
 def matrices_of(projection: Projection) -> tuple[DeviceArray, ...]:
@@ -51,8 +51,8 @@ def matrices_of(projection: Projection) -> tuple[DeviceArray, ...]:
 
 def epilogue(projection: Projection, out: DeviceArray) -> tuple[Any, ...]:
     """The last arguments of all the matrix kernels."""
-    outs = tuple(array for array in (out, projection.second_out, projection.third_out) if array is not None)
-    return projection.biases, projection.factor, projection.residual, outs
+    adapters = (projection.lows, tuple(b.floats for b in projection.bs)) if projection.rank else None
+    return adapters, projection.biases, projection.factor, projection.residual, (out, *projection.other_outs)
 
 
 def rows_of(value: DeviceArray) -> int:

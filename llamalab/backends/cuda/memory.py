@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -132,6 +132,11 @@ class Matrix:
 
         with ThreadPoolExecutor(UPLOADERS) as pool:
             list(pool.map(upload, range(0, strips, at_a_time)))
+
+    @cached_property
+    def floats(self) -> DeviceArray:
+        """A copy in plain rows of float32, for kernels/adapters.py. Planes would pad a short row."""
+        return DeviceArray.of(self.to_numpy())
 
     def to_numpy(self) -> np.ndarray:
         return self.tensor.to_float32()  # the file still has it, so it need not cross the bus

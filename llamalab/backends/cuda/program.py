@@ -82,6 +82,8 @@ class Program:
         self.caller = 0
 
     def _locate(self, value: Value) -> Value:
+        if type(value) is tuple:
+            return tuple(map(self._locate, value))
         if not isinstance(value, Placeholder):
             return value
         if isinstance(value.source, Input):

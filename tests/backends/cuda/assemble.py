@@ -19,6 +19,7 @@ from llamalab.backends.cuda.simulator import Simulator
 from llamalab.backends.layout import Layout, Span
 from llamalab.backends.sampling import Sampler
 from llamalab.files.blocks import DECODERS
+from llamalab.measure.random_models import with_random_adapter
 from tests.backends.cuda.micro import MODELS, micro_model
 from tests.backends.examples import EXAMPLES, halves, normal, outcome
 from tests.support import random_matrix
@@ -67,6 +68,7 @@ def main(major, minor, folder):
     model = llamalab.load(path, backend="cuda", cache_type="f16")
     model.logits([1])
     model.logits([1, 2])
+    with_random_adapter(model, 4).logits([1])
     model.logits([1] * 40)
     experts, x = backend.place(halves(3, 8, 8)), normal(2, 1, 8)
     run = backend.runner(

@@ -12,7 +12,9 @@ from llamalab.backends.cuda.fusion import Prepared, Projection, fuse
 from llamalab.backends.layout import Span, Store, Stored
 from llamalab.backends.numpy_backend import NumpyBackend
 from llamalab.backends.recording import CALLBACK, Input, Placeholder, fuse_attention, record
+from llamalab.measure.random_models import with_random_adapter
 from llamalab.model.model import engine_of
+from tests.adapters import ADAPTERS, Lora
 from tests.backends.examples import normal
 from tests.backends.graphs import LAYOUT, Graph, check_graph
 from tests.support import EVERY_MODEL, TINY, distance, expected, tiny
@@ -24,6 +26,8 @@ def project(p):
         reference.matmul(x, w) if p.chosen is None else reference.expert_matmul(x, w, p.chosen)
         for w in p.weights
     ]
+    if p.lows:
+        ys = [y + reference.matmul(low, b) for y, low, b in zip(ys, p.lows, p.bs, strict=True)]
     ys = [y + bias for y, bias in zip(ys, p.biases or [0] * len(ys), strict=True)]
     ys = [getattr(reference, p.gate)(ys[0]) * ys[1]] if p.gate else ys
     return [y * p.factor + (0 if p.residual is None else p.residual) for y in ys]
@@ -49,6 +53,8 @@ class FusedNumpy(NumpyBackend):
         values = {Input(name): array for name, array in step.inputs.items()}
 
         def value(arg):
+            if type(arg) is tuple:
+                return tuple(map(value, arg))
             if isinstance(arg, Placeholder) and isinstance(arg.source, Store):
                 return Stored(arg.source, *step.spans).view()
             return values[arg.source].reshape(arg.shape) if isinstance(arg, Placeholder) else arg
@@ -59,7 +65,7 @@ class FusedNumpy(NumpyBackend):
             if op == "room":
                 values[out.source] = np.full(out.shape, np.nan)
             elif op == "project":
-                outs = filter(None, (out, args.second_out, args.third_out))
+                outs = out, *args.other_outs
                 values |= zip((o.source for o in outs), project(Projection(*map(value, args))), strict=True)
             else:
                 values[out.source] = (attention if op == "attention" else getattr(reference, op))(
@@ -100,6 +106,22 @@ def test_every_model_is_one_graph_that_gives_transformers_logits(name):
         ops, blocks = Counter(call.op for call in fuse(recording).calls), engine.config.blocks
         wanted = Counter(embed=1, take_rows=1, project=4 * blocks + 1, attention=blocks, room=2 * blocks)
         assert ops == wanted + Counter(scale=int(name == "granite"))
+
+
+@pytest.mark.filterwarnings("ignore:.*draft tensors")
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_a_fused_adapter_gives_pefts_logits(tmp_path, name):
+    lora = Lora(name, tmp_path)
+    engine = engine_of(lora.base().with_adapter(lora.save()))
+    logits = FusedNumpy().run(engine.forward, engine.layout, step_of(engine, lora.ids[:20]))
+    assert distance(logits[19], lora.logits[0]) < 1e-4
+
+
+def test_an_adapter_adds_one_launch_to_each_projection():
+    engine = engine_of(with_random_adapter(tiny(), 4))
+    calls = fuse(record(engine.forward, engine.layout, step_of(engine, np.arange(1)))).calls
+    ops, blocks = Counter(call.op for call in calls if call.op != "room"), engine.config.blocks
+    assert ops == Counter(embed=1, project=8 * blocks + 1, attention=blocks)
 
 
 @pytest.mark.parametrize(

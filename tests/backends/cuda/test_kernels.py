@@ -16,6 +16,7 @@ from llamalab.backends.layout import Layout, Span, Stored
 from llamalab.backends.operations import OPERATIONS
 from llamalab.backends.sampling import Sampler
 from llamalab.files.blocks import DECODERS
+from llamalab.measure.random_models import with_random_adapter
 from llamalab.model.model import engine_of
 from tests.backends.cuda.micro import MODELS, micro_model
 from tests.backends.examples import check_operation, normal
@@ -123,6 +124,11 @@ def test_a_decode_step_deep_in_the_cache(tmp_path, name, changes):
     step = dict(ids=[3], positions=[1000])
     assert distance(model.logits(**step, cache=ours), reference.logits(**step, cache=theirs)) < 1e-4
     assert distance(contents(ours), contents(theirs)) < 1e-4
+
+
+def test_a_decode_step_with_an_adapter(tmp_path):
+    model, reference = (with_random_adapter(each, 5) for each in pair(tmp_path, "ragged"))
+    assert distance(model.logits([3]), reference.logits([3])) < 1e-4
 
 
 def test_a_ragged_batch_with_a_window(tmp_path, either_path):

@@ -17,6 +17,7 @@ from llamalab.backends.sampling import Sampler
 from llamalab.backends.stepping import step_through
 from llamalab.files.blocks import DECODERS
 from llamalab.measure import SHAPES, Shape, compare_models, random_model
+from llamalab.measure.random_models import with_random_adapter
 from llamalab.model.model import engine_of
 from tests.adapters import ADAPTERS, Lora
 from tests.backends.examples import normal
@@ -128,6 +129,17 @@ def test_an_adapter_on_a_quantised_base(tmp_path):
     path = lora.base().save(tmp_path / "q4.gguf", dtype="q4_0")
     twins = (llamalab.load(path, backend=name).with_adapter(lora.save()) for name in ("cuda", "numpy"))
     compare(*twins, lora.ids)
+
+
+@pytest.mark.parametrize(("dtype", "rank"), [("q4_k_m", 16), ("f16", 7), ("q8_0", 64), ("q4_0", 80)])
+def test_an_adapter_in_each_matrix_kernel(tmp_path, dtype, rank):
+    shape = replace(SHAPES["llama-3.2-1b"], blocks=1, vocabulary=512)
+    path = random_model(shape, tmp_path / "base.gguf", dtype)
+    models = [llamalab.load(path, backend=name, context=64) for name in ("cuda", "numpy")]
+    model, reference = (with_random_adapter(each, rank) for each in models)
+    for tokens in (1, 3, 12, 30, 40):
+        ids = np.arange(tokens)
+        assert distance(model.logits(ids), reference.logits(ids)) < (EXACT if tokens == 1 else ROUNDED)
 
 
 @pytest.mark.parametrize("name", ["llama2", "gemma3", "qwen35"])

@@ -34,6 +34,14 @@ def natural(index: int) -> int:
 
 
 @device
+def choose(options: Any, number: int) -> Any:
+    """`options[number]` of up to three, with no check of the index."""
+    if number == 0:
+        return options[0]
+    return options[-1] if number == len(options) - 1 else options[len(options) // 2]
+
+
+@device
 def warp_sum(value: Any) -> Any:
     """Every lane gets the sum over its warp, in five swaps."""
     for level in range(5):

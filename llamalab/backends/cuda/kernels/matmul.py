@@ -64,7 +64,7 @@ class Tile(NamedTuple):
 @specialised
 def matmul(geometry: Geometry, tile: Tile) -> Any:
     tokens, warps, pairs, stages, _, parts, by_warpgroup = tile
-    locate, _, finish, store = row_functions(geometry, tile.block_pairs)
+    locate, _, _, finish, store = row_functions(geometry, tile.block_pairs)
     words, fetch_step, fetch_octet, take = strip_stream(geometry, tile.block_pairs, pairs)
     begin_products, add_products, end_products = tile_product(pairs, tokens, tokens, False, by_warpgroup)
     decode, w_parts = weight_parts(geometry.type, parts)
@@ -125,7 +125,7 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
 
     @device
     def write_results(place: Any, rows: Any, sums: Any, sizes: Floats, epilogue: Any) -> None:
-        biases, factor, residual, outs = epilogue
+        adapters, biases, factor, residual, outs = epilogue
         lane, first_pair = natural(cuda.threadIdx.x) % WARP, natural(cuda.threadIdx.x) // WARP * pairs
         # Every load comes before any store: a load cannot overtake a store, and each would wait on its own.
         for j in range(token_octets):
@@ -134,7 +134,7 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
                 for pair in range(pairs):
                     both = sums[pair, j, i] * sizes[x_row], sums[pair, j, 2 + i] * sizes[x_row]
                     both = finish(
-                        place, first_pair + pair, lane // 4, out_row, both, biases, factor, residual
+                        place, first_pair + pair, lane // 4, out_row, both, adapters, biases, factor, residual
                     )
                     sums[pair, j, i], sums[pair, j, 2 + i] = both
         for j in range(token_octets):
@@ -162,7 +162,7 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
     @cuda.jit
     def matmul(
         counts: Integers, groups: Integers, sharing: int, x: Words, sizes: Floats, partial: Floats,
-        matrices: Any, biases: Any, factor: float, residual: Floats, outs: Any,
+        matrices: Any, adapters: Any, biases: Any, factor: float, residual: Floats, outs: Any,
     ) -> None:  # fmt: skip
         """The grid is (tiles of tokens, tiles of rows, layers).
 
@@ -212,7 +212,7 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
             if partial is not None:
                 write_partial_sums(partial, first, sums)
             else:
-                write_results(place, rows, sums, sizes, (biases, factor, residual, outs))
+                write_results(place, rows, sums, sizes, (adapters, biases, factor, residual, outs))
             if groups is None:  # then the grid has a block for every tile
                 break
             cuda.syncthreads()
@@ -223,12 +223,12 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
 
 @specialised
 def add_splits(geometry: Geometry, block_pairs: int, splits: int) -> Any:
-    locate, _, finish, store = row_functions(geometry, block_pairs)
+    locate, _, _, finish, store = row_functions(geometry, block_pairs)
     width = sum(geometry.blocks(block_pairs)) * block_pairs * 2 * STRIP
 
     @cuda.jit
     def add_splits(
-        count: Integers, sizes: Floats, partial: Floats, room: int, biases: Any, factor: float,
+        count: Integers, sizes: Floats, partial: Floats, room: int, adapters: Any, biases: Any, factor: float,
         residual: Floats, outs: Any,
     ) -> None:  # fmt: skip
         """A block for each token and each tile of rows. A split of `partial` has `room` tokens."""
@@ -243,9 +243,8 @@ def add_splits(geometry: Geometry, block_pairs: int, splits: int) -> Any:
         for split in range(splits):
             top += partial[split * room * width + at]
             bottom += partial[split * room * width + at + STRIP]
-        both = finish(
-            place, pair, row, token, (top * sizes[token], bottom * sizes[token]), biases, factor, residual
-        )
+        both = top * sizes[token], bottom * sizes[token]
+        both = finish(place, pair, row, token, both, adapters, biases, factor, residual)
         store(place, pair, row, token, both, outs)
 
     return add_splits

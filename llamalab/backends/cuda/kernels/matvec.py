@@ -49,7 +49,7 @@ PITCH = GROUP + 4
 def matvec(geometry: Geometry, warps: int) -> Any:
     """A block takes one pair of strips, and its warps share out the steps (split-K)."""
     floats, scales, _, zero, has_minimum = decoder(geometry.type)
-    locate, _, finish, store = row_functions(geometry, 1)
+    locate, _, corrections, finish, store = row_functions(geometry, 1)
     words, fetch_step, fetch_octet, take = strip_stream(geometry, 1, 1)
     inputs, steps, strips = geometry.inputs, geometry.steps, 2
     per_input, x_floats = float32(1 / inputs), warps * GROUPS_IN_STEP * PITCH
@@ -103,12 +103,24 @@ def matvec(geometry: Geometry, warps: int) -> Any:
             if steps > warps and next_step < steps:
                 fetch_octet(source, next_step, octet, coming)
 
+    @device
+    def keep_corrections(place: Any, token: int, adapters: Any, added: Any) -> None:
+        """The last warp computes what the adapters add, with four lanes for each row. It does so while the
+        first weights are on their way. In the epilogue, the whole block would have to wait for B."""
+        thread = natural(cuda.threadIdx.x)
+        if thread // WARP == warps - 1:
+            row, member = thread % WARP // 4, thread % 4
+            shares = corrections(place, 0, row, token, adapters, member, 4)
+            both = team_sum(shares[0], 2), team_sum(shares[1], 2)
+            if member == 0:
+                added[0, row], added[1, row] = both
+
     @cuda.jit
     def matvec(
-        xs: Floats, norm: Floats, eps: float, chosen: Integers, sharing: int, matrices: Any, biases: Any,
-        factor: float, residual: Floats, outs: Any,
+        xs: Floats, norm: Floats, eps: float, chosen: Integers, sharing: int, matrices: Any, adapters: Any,
+        biases: Any, factor: float, residual: Floats, outs: Any,
     ) -> None:  # fmt: skip
-        """`norm`, `chosen`, `biases` and `residual` may be None, and the compiler then drops their lines.
+        """If `norm`, `chosen`, `adapters`, `biases` or `residual` is None, the compiler drops its lines.
 
         With `chosen`, each row of the result has an expert of its own, and `sharing` of them have one `x`.
         """
@@ -127,6 +139,9 @@ def matvec(geometry: Geometry, warps: int) -> Any:
         wait_for_dependencies()
 
         own, squares = load_input(x, norm, step)
+        added = cuda.shared.array((strips, STRIP), float32)
+        if adapters is not None:
+            keep_corrections(place, token, adapters, added)
         while True:
             share_input(shared_x, own)
             step += warps
@@ -158,7 +173,9 @@ def matvec(geometry: Geometry, warps: int) -> Any:
             if norm is not None:  # RMSNorm divides all of x by one number, so it can divide the sums instead
                 shrink = inverse_root(squares * per_input + eps)
                 first, second = first * shrink, second * shrink
-            results = finish(place, 0, thread, token, (first, second), biases, factor, residual)
+            if adapters is not None:
+                first, second = first + added[0, thread], second + added[1, thread]
+            results = finish(place, 0, thread, token, (first, second), None, biases, factor, residual)
             store(place, 0, thread, token, results, outs)
 
     return matvec

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from llamalab._integers import ceil_div
 from llamalab.backends.cuda import planes
 from llamalab.backends.cuda.hardware import Floats, from_index, own_lane
-from llamalab.backends.cuda.kernels.common import ACTIVATIONS
+from llamalab.backends.cuda.kernels.adapters import correction
+from llamalab.backends.cuda.kernels.common import ACTIVATIONS, choose
 from llamalab.backends.cuda.kernels.formats import OCTETS, fetcher
 from llamalab.backends.cuda.planes import STRIP
 from llamalab.backends.cuda.ptx import device
@@ -29,6 +30,7 @@ class Geometry(NamedTuple):
     inputs: int
     heights: tuple[int, ...]  # each matrix's number of rows, or each of its experts'
     gate: str  # the activation of a gated pair, or ""
+    rank: int = 0  # of the matrices' adapters, if they have any
 
     @property
     def steps(self) -> int:
@@ -45,19 +47,12 @@ class Geometry(NamedTuple):
         return [ceil_div(height, 2 * pairs * STRIP) for height in self.heights]
 
 
-@device
-def choose(options: Any, number: int) -> Any:
-    """`options[number]` of up to three, with no check of the index."""
-    if number == 0:
-        return options[0]
-    return options[-1] if number == len(options) - 1 else options[len(options) // 2]
-
-
 class Rows(NamedTuple):
     """Device functions for the blocks of one launch. `row_functions` says what each does."""
 
     locate: Any
     find_strip: Any
+    corrections: Any
     finish: Any
     store: Any
 
@@ -66,6 +61,7 @@ class Rows(NamedTuple):
 def row_functions(geometry: Geometry, pairs: int) -> Rows:
     heights, gated, strip_bytes = geometry.heights, bool(geometry.gate), geometry.strip_bytes
     activation = ACTIVATIONS[geometry.gate or "silu"]
+    rank = geometry.rank
     first_blocks = (0, *accumulate(geometry.blocks(pairs)[:-1]))
     pair_rows, second_row = (STRIP, 0) if gated else (2 * STRIP, STRIP)  # in a result
     ragged = any(height % (pairs * pair_rows) for height in heights)
@@ -79,7 +75,7 @@ def row_functions(geometry: Geometry, pairs: int) -> Rows:
 
     @device
     def source(place: Place, arrays: Any, is_second: int) -> Any:
-        """The matrix, or the bias, of the first or the second strip of a pair."""
+        """The matrix, the bias or the adapter of the first or the second strip of a pair."""
         if gated:
             return arrays[-1] if is_second else arrays[0]
         return choose(arrays, place[0])
@@ -102,12 +98,28 @@ def row_functions(geometry: Geometry, pairs: int) -> Rows:
         return from_index(source(place, matrices, is_second), strip * strip_bytes)
 
     @device
-    def finish(
-        place: Place, pair: int, row: int, token: int, sums: Any, biases: Any, factor: float, residual: Floats
+    def corrections(
+        place: Place, pair: int, row: int, token: int, adapters: Any, member: int, team: int
     ) -> Any:
+        """What the adapters add to this row of both strips."""
+        (lows, bs), rows = adapters, rows_of(place, pair, row)
+        upper, lower = within(place, rows[0]), within(place, rows[1])
+        return (
+            correction(source(place, lows, 0), source(place, bs, 0), token, upper, rank, member, team),
+            correction(source(place, lows, 1), source(place, bs, 1), token, lower, rank, member, team),
+        )
+
+    @device
+    def finish(
+        place: Place, pair: int, row: int, token: int, sums: Any, adapters: Any, biases: Any, factor: float,
+        residual: Floats,
+    ) -> Any:  # fmt: skip
         """Apply all the small operations that follow a matmul to the `sums` of this row of both strips."""
         (first, second), rows = sums, rows_of(place, pair, row)
         upper, lower, at = within(place, rows[0]), within(place, rows[1]), token * place[2]
+        if adapters is not None:
+            added = corrections(place, pair, row, token, adapters, 0, 1)
+            first, second = first + added[0], second + added[1]
         if biases is not None:
             first, second = first + source(place, biases, 0)[upper], second + source(place, biases, 1)[lower]
         first, second = (activation(first) * second if gated else first) * factor, second * factor
@@ -123,7 +135,7 @@ def row_functions(geometry: Geometry, pairs: int) -> Rows:
         if not gated and (not ragged or lower < place[2]):
             out[lower] = results[1]
 
-    return Rows(locate, find_strip, finish, store)
+    return Rows(locate, find_strip, corrections, finish, store)
 
 
 class Stream(NamedTuple):

@@ -38,7 +38,7 @@ TOKENS = 8  # what a tensor core takes at a time
 def skinny(geometry: Geometry, warps: int, tokens: int) -> Any:
     """A block takes one pair of strips, and so many `tokens` at a time, in *batches* of eight."""
     halves, steps, batches = decoder(geometry.type).halves, geometry.steps, tokens // TOKENS
-    locate, _, finish, store = row_functions(geometry, 1)
+    locate, _, _, finish, store = row_functions(geometry, 1)
     words, fetch_step, fetch_octet, take = strip_stream(geometry, 1, 1)
 
     @device
@@ -72,8 +72,8 @@ def skinny(geometry: Geometry, warps: int, tokens: int) -> Any:
 
     @cuda.jit
     def skinny(
-        counts: Integers, groups: Integers, sharing: int, x: Words, sizes: Floats, matrices: Any, biases: Any,
-        factor: float, residual: Floats, outs: Any,
+        counts: Integers, groups: Integers, sharing: int, x: Words, sizes: Floats, matrices: Any,
+        adapters: Any, biases: Any, factor: float, residual: Floats, outs: Any,
     ) -> None:  # fmt: skip
         """With `groups`, from experts.py, the grid has a row for each expert, and so has `counts`."""
         thread, place, expert = natural(cuda.threadIdx.x), locate(cuda.blockIdx.x), cuda.blockIdx.y
@@ -109,7 +109,7 @@ def skinny(geometry: Geometry, warps: int, tokens: int) -> Any:
                     bottom += by_warp[other, 1, token, row]
                 out_row, x_row = group_member(groups, expert, first + token, sharing)
                 both = top * sizes[x_row], bottom * sizes[x_row]
-                both = finish(place, 0, row, out_row, both, biases, factor, residual)
+                both = finish(place, 0, row, out_row, both, adapters, biases, factor, residual)
                 store(place, 0, row, out_row, both, outs)
                 at += warps * WARP
             if groups is None:  # then there are no more than `tokens`
