@@ -58,7 +58,7 @@ def test_the_lessons_gptq_is_about_as_good_as_the_packages(lesson):
     weights, inputs = random.normal(size=(48, 96)).astype("f4"), correlated(random, 2000, 96)
     data = package.round_matrix(weights, package.factorise(inputs, 32), "Q4_0")
     theirs = lesson["output_error"](Tensor("w", weights.shape, "Q4_0", 0, data).to_float32(), weights, inputs)
-    ours = lesson["output_error"](lesson["gptq"](weights, inputs), weights, inputs)
+    ours = lesson["output_error"](lesson["gptq"](weights, inputs, package.DAMPING), weights, inputs)
     uncorrected = lesson["output_error"](lesson["round_by_importance"](weights, inputs), weights, inputs)
     assert ours == pytest.approx(theirs, rel=0.1)
     assert ours < 0.7 * uncorrected

@@ -61,8 +61,20 @@ def test_each_matrix_is_rounded_once_against_its_inputs_in_the_new_model(tmp_pat
     table = llamalab.open_gguf(source).tensors["token_embd.weight"].to_float32()
     ids = text(0)[64:128]
     trace = model.trace(ids, edits={"embed": lambda _: table[ids]})
+    emphasis = np.sqrt(1 + 50 / np.arange(1, 65))[:, None]  # a sequence's first tokens count for more
     for name, call in zip([*names, "output_norm"], factorise.call_args_list, strict=True):
-        assert distance(call.args[0][64:128], trace[name].reshape(64, -1)) < 1e-4, name
+        assert distance(call.args[0][64:128], emphasis * trace[name].reshape(64, -1)) < 1e-4, name
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_embedding_is_calibrated_only_if_it_is_the_output_matrix(tmp_path, tied):
+    source = measure.random_model(replace(SMALL, blocks=1, tied=tied), tmp_path / "f16.gguf")
+    plain = llamalab.convert(source, tmp_path / "plain.gguf", "q4_k_m")
+    ours = llamalab.convert(source, tmp_path / "ours.gguf", "q4_k_m", calibration=text(0))
+    tables = [llamalab.open_gguf(p).tensors["token_embd.weight"].to_float32() for p in (source, plain, ours)]
+    hidden = llamalab.load(source, backend="numpy", context=64).trace(text(1, 60))["output_norm"]
+    plain_error, our_error = (np.linalg.norm(hidden @ (table - tables[0]).T) for table in tables[1:])
+    assert our_error < 0.8 * plain_error if tied else our_error == plain_error
 
 
 def test_a_checkpoint_a_file_a_model_and_the_command_agree(tmp_path):

@@ -71,6 +71,20 @@ def test_gptq_lowers_the_error_on_inputs_that_it_has_not_seen(kind):
     assert np.square(errors[0]).sum() < 0.3 * np.square(errors[1]).sum()
 
 
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K"])
+def test_a_thorough_fit_has_less_error_and_stores_the_scales_that_it_chose(kind):
+    weights = np.random.default_rng(1).standard_normal((64, 256), np.float32)
+    groups, errors = weights.reshape(-1, 32), []
+    for thorough in (True, False):
+        grid = grids.fit_grid(weights, np.ones_like(weights), kind, thorough=thorough)
+        scales, offsets = grid.scales[:, None], grid.offsets[:, None]
+        codes = grids.nearest_codes(groups, scales, offsets, kind)
+        stored = decoded(grid.pack(codes), kind, weights.shape).reshape(-1, 32)
+        np.testing.assert_allclose(stored, scales * codes + offsets, atol=1e-6)
+        errors.append(np.square(stored - groups).sum())
+    assert errors[0] < 0.98 * errors[1]
+
+
 def test_the_batched_form_is_the_papers_algorithm(monkeypatch):
     """The paper updates every later column after each one, by a row of the inverse Hessian."""
     monkeypatch.setattr(gptq, "DAMPING", 0)
