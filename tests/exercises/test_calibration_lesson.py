@@ -10,8 +10,6 @@ import pytest
 
 from llamalab import exercises
 from llamalab.course.lessons.lesson22 import decode_mxfp4, gptq_step, scale_and_round
-from llamalab.files.tensor import Tensor
-from llamalab.quantisation import gptq as package
 from tools.record_release import sources
 from tools.run_lessons import NOTEBOOKS
 
@@ -53,15 +51,22 @@ def test_a_step_leaves_the_least_output_error_that_the_later_columns_allow(lesso
         np.testing.assert_allclose(stepped, np.column_stack([weights[:, :column], rounded, best]), atol=1e-6)
 
 
-def test_the_lessons_gptq_is_about_as_good_as_the_packages(lesson):
+def test_the_lessons_gptq_is_the_papers_algorithm(lesson):
+    """After each column, the paper updates the later ones by a row of the inverse Hessian."""
     random = np.random.default_rng(0)
     weights, inputs = random.normal(size=(48, 96)).astype("f4"), correlated(random, 2000, 96)
-    data = package.round_matrix(weights, package.factorise(inputs, 32), "Q4_0")
-    theirs = lesson["output_error"](Tensor("w", weights.shape, "Q4_0", 0, data).to_float32(), weights, inputs)
-    ours = lesson["output_error"](lesson["gptq"](weights, inputs, package.DAMPING), weights, inputs)
+    hessian, scales = inputs.T.astype(float) @ inputs, lesson["best_scales"](weights, inputs)
+    energy = hessian.diagonal()
+    inverse = np.linalg.inv(hessian + 0.2 * np.diag(energy + np.median(energy)))
+    wanted = weights.astype(float)
+    for k in np.argsort(-energy):
+        rounded = scales[:, k] * np.rint(wanted[:, k] / scales[:, k]).clip(-8, 7)
+        wanted -= np.outer((wanted[:, k] - rounded) / inverse[k, k], inverse[k])
+        inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
+    ours = lesson["gptq"](weights, inputs)
+    assert np.isclose(ours, wanted, atol=1e-4).all(axis=1).sum() >= 47  # one near tie changes a row's rest
     uncorrected = lesson["output_error"](lesson["round_by_importance"](weights, inputs), weights, inputs)
-    assert ours == pytest.approx(theirs, rel=0.1)
-    assert ours < 0.7 * uncorrected
+    assert lesson["output_error"](ours, weights, inputs) < 0.7 * uncorrected
 
 
 def test_the_decoder_agrees_with_gguf_and_with_ml_dtypes():
