@@ -105,6 +105,27 @@ RIGHT = "Right on all"
         ("remember_quantised", "store.scales, scales", "store.codes, scales", "should be"),
         ("tiled_attention", "accumulator * rescale", "accumulator", "accumulator was not rescaled"),
         ("tiled_attention", "running_sum * rescale", "running_sum", "running sum was not rescaled"),
+        (
+            "tiled_attention",
+            "np.maximum(running_max, scores.max(axis=1, keepdims=True))",
+            "np.zeros((len(scores), 1))",
+            "Subtract the running max",
+        ),
+        (
+            "attend_to_cache",
+            "    cached =",
+            "    my.partial_result = lambda scores, v: (\n"
+            "        0, (e := np.exp(scores.astype(float))).sum(axis=1, keepdims=True), e @ v\n"
+            "    )\n    cached =",
+            "nan",
+        ),
+        ("run_block", "my.attend(q, keys", "my.attend(q * 2 / 64**0.5, keys", "Call `my.attend`"),
+        (
+            "remember_rolling",
+            "store.rows[store.held : end] = new",
+            "my.remember(store.rows, new, store.held)",
+            RIGHT,
+        ),
         ("attend_to_cache", "range(0, cached, tile)", "reversed(range(0, cached, tile))", RIGHT),
         ("attend_to_cache", "min(first + tile, cached)", "first + tile", "count twice"),
         ("attend_to_cache", "    cached =", "    tile = len(k)\n    cached =", "whole rows"),

@@ -179,7 +179,7 @@ def speak(step, ids, stop_ids, max_tokens):
     mistakes={
         partial(_slipped_loop, slip): hint
         for slip, hint in {
-            "no cache": "The reply is right, but you feed the whole text each time. Feed only the new token.",
+            "no cache": "The reply is right, but tokens are fed more than once. Feed only the new token.",
             "jump": "You have built the clinic's position jump. The reply's first token is at `len(ids)`.",
             "stuck": "`start` stays at the end of the prompt, so each new token overwrites the last.",
             "by one": "After the prefill, `start` must move on by the whole length of the prompt.",

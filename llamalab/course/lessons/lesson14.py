@@ -182,6 +182,7 @@ def _slipped_block(slip: str, x: Any, start: int, w: dict, cache: np.ndarray, my
         "no cache": {"remember": lambda _, new, at: new},
         "one store": {"remember": lambda _, new, at: my.remember(cache[0], new, at)},
         "real size": {"head_size": 64},
+        "real attend": {"attend": lambda q, keys, values: my.attend(q * (4 / 64) ** 0.5, keys, values)},
     }
     edits: dict[tuple[str, str], Function] = {
         ("no rope", "q_rope"): lambda _: seen["q"],
@@ -234,7 +235,8 @@ def run_block(x, start, w, cache, my, see):
             "no cache": "Later tokens cannot see the earlier ones. Attend to what `my.remember` returns.",
             "one store": "The values overwrote the keys. Keys go in `cache[0]`, and values in `cache[1]`.",
             "real size": "The shapes do not fit. Check that each matrix has its `.T`. Use `my.head_size` and "
-            "`-1` to reshape, since the toy model's sizes are not the real model's.",
+            "`-1` to reshape, and `my.turn` for RoPE, since the toy model's sizes are not the real model's.",
+            "real attend": "`attend` scales the scores for the real model's heads. Call `my.attend`.",
             "shape of x": "In some models, a token's heads do not hold `dim` numbers in all. Join them with "
             "`.reshape(len(x), -1)`.",
             "no rope": "Nothing was turned. The queries and the keys both go through `my.turn`.",

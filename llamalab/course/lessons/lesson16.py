@@ -101,6 +101,15 @@ def _by_wrong_merge(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile
     return result
 
 
+def _without_a_max(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
+    sums, accumulators = np.zeros((len(q), 1)), np.zeros(q.shape)
+    for rows, columns, scores in _tiles_of_scores(q, k, tile):
+        exponentials = np.exp(scores.astype(np.float64))
+        sums[rows] += exponentials.sum(axis=1, keepdims=True)
+        accumulators[rows] += exponentials @ v[columns]
+    return accumulators / sums
+
+
 def _with_the_whole_mask(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
     return tiled_attention(q, k, v, tile) * np.tri(len(q), dtype=bool)[:, :1]
 
@@ -134,7 +143,7 @@ def _tile_cases() -> Iterator[tuple[Any, ...]]:
     for tokens, head_size, tile in [(6, 4, 2), (11, 8, 4), (3, 2, 8), (5, 3, 1)]:
         yield *random.standard_normal((3, tokens, head_size), np.float32), tile
     q, k, v = random.standard_normal((3, 7, 4), np.float32)
-    yield np.round(20 * q), np.round(20 * k), v, 3  # scores that overflow exp
+    yield np.round(50 * q), np.round(50 * k), v, 3  # scores that overflow exp, even in float64
     yield *random.standard_normal((3, LONG, NARROW), np.float32), TILE
 
 
@@ -175,6 +184,7 @@ def tiled_attention(q, k, v, tile):
         "running sum and the accumulator by `exp(old max - new max)`.",
         partial(_by_wrong_merge, "mix"): "When two partial results are merged, both accumulators must be "
         "rescaled. Does your `merge` pass?",
+        _without_a_max: "`exp` of a large score is infinite. Subtract the running max first.",
         _with_the_whole_mask: "The numbers are right, but it keeps too much. Mask one tile at a time, and "
         "merge each tile before you make the next.",
         _with_all_queries: "The numbers are right, but whole columns of scores exist. Take the queries in "
@@ -212,7 +222,7 @@ def _split_cases() -> Iterator[tuple[Any, ...]]:
         k, v = random.standard_normal((2, seen, head_size), np.float32)
         yield random.standard_normal((tokens, head_size), np.float32), k, v, tile
     q, k, v = random.standard_normal((3, 7, 4), np.float32)
-    yield np.round(20 * q[:2]), np.round(20 * k), v, 3  # scores that overflow exp
+    yield np.round(50 * q[:2]), np.round(50 * k), v, 3  # scores that overflow exp, even in float64
     q, k, v = random.standard_normal((3, 2 * LONG, NARROW), np.float32)
     yield q[:48], k, v, TILE
 

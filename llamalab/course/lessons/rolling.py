@@ -10,6 +10,7 @@ import numpy as np
 
 from llamalab._errors import LlamalabError
 from llamalab.course.exercise import Exercise, Function
+from llamalab.course.lessons.engine_parts import remember
 
 
 def remember_rolling(store: "Any", new: np.ndarray, start: int, my: "Any") -> np.ndarray:
@@ -83,7 +84,8 @@ def _slipped_rolling(slip: str, store: Any, new: np.ndarray, start: int, my: Any
 def rolling_exercise(evict: Function) -> Exercise:
     def observe(function: Function, arrivals: Arrivals) -> Any:
         """Each row holds its token's position, plus 1."""
-        store, my = ToyStore(arrivals.slots, arrivals.sinks, (1, 1)), SimpleNamespace(evict=evict)
+        store = ToyStore(arrivals.slots, arrivals.sinks, (1, 1))
+        my = SimpleNamespace(evict=evict, remember=remember)
         returned: Any = None
         for new, start in arrivals.calls(np.arange(1, 30, dtype=np.float32).reshape(-1, 1, 1)):
             if (returned := function(store, new, start, my)) is None:
