@@ -33,6 +33,11 @@ def test_an_unusual_mistake_gets_the_evidence(answer, message):
     assert exercises.results()["softmax"] == "failed"
 
 
+def test_a_checks_own_objection_is_not_blamed_on_the_answer():
+    message = exercises.check("ring_all_reduce", lambda *_: []).message
+    assert "was refused: It must be a generator." in message and "raised" not in message
+
+
 def test_no_answer_passes_where_the_solution_cannot_run():
     def observe(function, *arguments):
         raise OSError("a library is missing")

@@ -8,6 +8,7 @@ import copy
 import traceback
 import warnings
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -66,9 +67,21 @@ def judge(exercise: Exercise, answer: Function) -> tuple[Status, str]:
 def _unsolved_function(theirs: list[Outcome]) -> str | None:
     """The name of the function that raised NotImplementedError, which may be one that the answer calls."""
     error = next(outcome.error for outcome in theirs if isinstance(outcome.error, NotImplementedError))
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    frame = _raising_frame(error)
     is_ours = frame.f_globals.get("__name__", "").startswith("llamalab.")  # it passed on a kernel's error
     return None if is_ours else frame.f_code.co_name
+
+
+def _raising_frame(error: BaseException) -> FrameType:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame
+
+
+def _is_objection(error: BaseException | None) -> bool:
+    """Whether the exercise's own check raised it, to say what is wrong with the answer."""
+    if not isinstance(error, LlamalabError) or error.__traceback__ is None:
+        return False
+    return _raising_frame(error).f_globals.get("__name__", "").startswith("llamalab.course.lessons.")
 
 
 def status_of(exercise: Exercise, theirs: list[Outcome], right: list[Outcome]) -> Status:
@@ -126,6 +139,8 @@ def _works_in_place(outcome: Outcome) -> bool:
 
 def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome, none_can_be_right: bool) -> str:
     given = f"Given `{', '.join(map(_shown, theirs.arguments))}`, your function"
+    if _is_objection(theirs.error):
+        return f"{given} was refused: {theirs.error}."
     if theirs.error is not None:
         return f"{given} raised `{type(theirs.error).__name__}: {theirs.error}`."
     if changed := theirs.changed - right.changed:
