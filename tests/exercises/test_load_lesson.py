@@ -204,7 +204,8 @@ def test_the_tree_may_be_walked_by_recursion():
     refusal("evict_leaf", partial(evict, key=lambda leaf: (leaf["depth"], leaf["used"])))
     refusal("evict_leaf", partial(evict, key=lambda leaf: leaf["block"]))
     assert "the time 0" in refusal("evict_leaf", partial(evict, key=lambda leaf: leaf["used"] or math.inf))
-    refusal("evict_leaf", partial(evict, key=lambda leaf: min(leaf["used"], 100)))  # as if from `best = 100`
+    for best in (100, 1000, 10**9):  # as if the search began with this time, and not with infinity
+        refusal("evict_leaf", partial(evict, key=lambda leaf, best=best: min(leaf["used"], best)))
 
     def emptied(root):
         leaf = min(leaves(root), key=lambda leaf: leaf["used"])

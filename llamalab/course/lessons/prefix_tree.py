@@ -192,7 +192,7 @@ def evict_leaf(root):
         (_tree("SB", "SC", "SA", "SB"),),
         (_tree("SABCDEFG", "T", "SABCDEH"),),
         (_tree("SA", "SB", "T", start=0),),
-        (_tree("SA", "SB", "SA", start=497),),  # as late as the lesson's times go
+        (_tree("SA", "SB", "SA", start=2_000_000_000),),  # as large as the times of a real clock
     ],
     observe=_evicted,
     observed="left the times",
