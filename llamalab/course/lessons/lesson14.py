@@ -140,7 +140,22 @@ def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
     )
     if sum(store.any() for store in cache) > len(written):
         raise Bypassed("It writes to the cache without `my.remember`, which later lessons replace")
+    _refuse_slicing(function, feeding)
     return result
+
+
+def _refuse_slicing(function: Function, feeding: Feeding) -> None:
+    """Slicing the cache gives the right numbers here, but lesson 15's stores cannot be sliced."""
+    weights, cache, my = _toy_weights(feeding.dim), np.zeros((2, 8, 2, 4), np.float32), toy_parts()
+    x = embed_tokens(weights["token_embd"], feeding.steps[0])
+
+    def watched_attend(q: np.ndarray, keys: np.ndarray, values: np.ndarray) -> Any:
+        if any(len(rows) == len(x) and np.shares_memory(rows, cache) for rows in (keys, values)):
+            raise Bypassed("Attend to what `my.remember` returns. Lesson 15's cache cannot be sliced")
+        return toy_parts().attend(q, keys, values)
+
+    my.remember, my.attend = lambda stored, new, start: remember(stored, new, start).copy(), watched_attend
+    function(x, 0, weights["blocks"][0], cache, my, _unseen)
 
 
 class Misnamed(LlamalabError):
