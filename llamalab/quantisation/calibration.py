@@ -28,6 +28,9 @@ WEIGHTS_AT_A_TIME = 2**24
 # Every later token attends to a sequence's first few, so their errors matter far more than their number says.
 # The squared error of the token at a position counts 1 + EARLY_TOKENS / (1 + position) times.
 EARLY_TOKENS = 50
+# An attention sink's inputs can be thousands of times as long as other tokens'. Left so, it would be served
+# at the cost of all the others. So no token counts as longer than this many times the median length.
+LONGEST_INPUT = 30
 
 
 def windows_of(ids: np.ndarray, length: int, bos: int | None) -> list[np.ndarray]:
@@ -143,11 +146,15 @@ class Calibrator:
 
 
 def _factors_of(inputs: Array, emphasis: Array, matrix: Matrix) -> Factors:
-    if not np.isfinite(np.einsum("ti,ti->", inputs, inputs)):
+    lengths = np.sqrt(np.einsum("ti,ti->t", inputs, inputs))  # (tokens,)
+    if not np.isfinite(lengths @ lengths):
         raise LlamalabError(
             f"On the calibration text, the inputs of {brief(matrix.name)} overflow or are NaN, so a weight "
             "before it is damaged. Download or train the model again."
         )
+    if lengths.any():
+        longest = LONGEST_INPUT * np.median(lengths[lengths > 0])
+        emphasis = emphasis * longest / np.maximum(emphasis * lengths, longest)
     return factorise(inputs * emphasis[:, None], matrix.block_size)
 
 

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from unittest.mock import Mock
 
+import gguf
 import numpy as np
 import pytest
 
 import llamalab
 from llamalab import cli, exercises, measure
+from llamalab.files.writer import Pending
 from llamalab.quantisation import calibration, gptq, grids
 from tests.sizing.test_recipes import CASES, SMALL, types
 from tests.support import CHECKPOINTS, DATA, FAMILIES, distance, llama_cpp_logits, tiny, tiny_path
@@ -75,6 +77,22 @@ def test_the_embedding_is_calibrated_only_if_it_is_the_output_matrix(tmp_path, t
     hidden = llamalab.load(source, backend="numpy", context=64).trace(text(1, 60))["output_norm"]
     plain_error, our_error = (np.linalg.norm(hidden @ (table - tables[0]).T) for table in tables[1:])
     assert our_error < 0.8 * plain_error if tied else our_error == plain_error
+
+
+def test_an_attention_sink_does_not_spoil_the_weights_for_other_tokens():
+    random = np.random.default_rng(0)
+    weights, inputs = (random.standard_normal((rows, 64), np.float32) for rows in (32, 2048))
+    inputs[::512] = 3 * inputs[0]
+    inputs[::512, 5] = 20_000  # a massive activation, in the first token of each sequence
+    matrix = calibration.Matrix(
+        "blk.0.ffn_down.weight", Pending((32, 64), lambda *_: weights, type="Q4_0"), (32, 64)
+    )
+    outputs = calibration.Calibrator(Mock(), np.arange(2048) % 512).matmul(inputs, matrix)
+    plain = gguf.dequantize(
+        gguf.quantize(weights, gguf.GGMLQuantizationType.Q4_0), gguf.GGMLQuantizationType.Q4_0
+    )
+    exact = inputs[1:512] @ weights.T
+    assert distance(outputs[1:512], exact) < 1.5 * distance(inputs[1:512] @ plain.T, exact)
 
 
 def test_a_checkpoint_a_file_a_model_and_the_command_agree(tmp_path):
