@@ -278,6 +278,13 @@ def test_a_scheduler_that_sorts_the_running_requests_is_told_so(key):
     assert "Do not sort" in exercises.check("schedule", answer).message
 
 
+def test_a_scheduler_that_limits_only_the_waiting_requests_is_refused():
+    def answer(running, waiting, max_seqs, max_tokens):
+        return schedule(running, waiting, max(max_seqs, len(running)), max_tokens)
+
+    assert not exercises.check("schedule", answer)
+
+
 def test_a_loop_may_look_at_the_limit_only_after_each_round():
     source = repr(exercises.solution("speculate")).replace("len(reply) < max_tokens", "True")
     source = source.replace(

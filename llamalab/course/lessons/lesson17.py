@@ -57,6 +57,7 @@ def schedule(running, waiting, max_seqs, max_tokens):
         ({"a": 1, "b": 3}, {}, 4, 16),
         ({0: 1}, {1: 4}, 4, 16),  # `serve` numbers the requests from 0
         ({}, {}, 4, 16),
+        ({"a": 1, "b": 1, "c": 1}, {}, 2, 16),  # `max_seqs` limits the running requests too
     ],
     mistakes={
         partial(_slipped_schedule, slip): hint
