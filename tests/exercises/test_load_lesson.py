@@ -213,6 +213,14 @@ def test_the_tree_may_be_walked_by_recursion():
 
     assert "Remove the key" in refusal("evict_leaf", emptied)
 
+    def parent_by_block(root, order):
+        parents = {leaf["block"]: leaf["parent"] for leaf in list(leaves(root))[::order]}
+        block = min(leaves(root), key=lambda leaf: leaf["used"])["block"]
+        del parents[block]["children"][block]
+
+    assert "same block" in refusal("evict_leaf", partial(parent_by_block, order=1))
+    refusal("evict_leaf", partial(parent_by_block, order=-1))
+
 
 def test_a_match_counts_a_repeated_block_and_a_node_of_time_zero():
     def by_index(root, blocks, now):

@@ -155,6 +155,9 @@ def _slipped_eviction(slip: str, root: Node) -> None:
     else:
         choose = max if slip == "newest" else min
         parent, block, _ = choose(edges if slip == "inner" else leaves, key=lambda edge: edge[2]["used"])
+    if slip == "same block":
+        parents = {edge[1]: edge[0] for edge in leaves}
+        parent = parents[block]
     if slip == "siblings":
         parent["children"].clear()
     elif slip == "emptied":
@@ -192,6 +195,7 @@ def evict_leaf(root):
         (_tree("SB", "SC", "SA", "SB"),),
         (_tree("SABCDEFG", "T", "SABCDEH"),),
         (_tree("SA", "SB", "T", start=0),),
+        (_tree("SA", "TA", "UA", "SA"),),  # three leaves have the same block
         (_tree("SA", "SB", "SA", start=2_000_000_000),),  # as large as the times of a real clock
     ],
     observe=_evicted,
@@ -203,6 +207,7 @@ def evict_leaf(root):
             "newest": "A leaf that you left is older. Take the one with the smallest time, at any depth.",
             "first": 'Compare the `"used"` of all the leaves. Their places in the tree do not matter.',
             "greedy": "The oldest leaf may hang from a node that was used a moment ago. Visit every branch.",
+            "same block": "Two leaves can have the same block. Note each leaf's parent as you find it.",
             "siblings": 'Delete just that leaf, and keep the rest of its parent\'s `"children"`.',
             "zero": "A leaf can have the time 0. Use `None`, and not 0, to mean that you have none yet.",
             "emptied": 'The leaf\'s block is still a key of `"children"`. Remove the key with `del`.',
