@@ -220,6 +220,12 @@ RIGHT = "Right on all"
         ("shared_blocks", "end >= len(ids)", "end > len(ids)", "last token"),
         ("shared_blocks", "end >= len(ids)", "end > len(ids) - (len(ids) < len(text))", "last token"),
         ("serve", "if running[request]:", "if any(running[request]):", "middle of its prompt"),
+        (
+            "serve",
+            "running[request] = waiting.pop(request)",
+            "running = {request: waiting.pop(request)} | running",
+            "holds up an earlier reply",
+        ),
         ("serve", "while running or waiting:", "while waiting:", "ends while requests are running"),
         ("remember_paged", "pool.shape[1]", "2", "does not always have 2 slots"),
         ("attend_each", "cache[layer][", "cache[layer][1 - ", "The keys go in `cache[layer][0]`"),

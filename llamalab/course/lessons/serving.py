@@ -225,6 +225,8 @@ def _slipped_server(
             *({request: len(ids) for request, ids in each.items()} for each in (running, waiting))
         )
         running |= {request: waiting.pop(request) for request in plan if request in waiting}
+        if slip == "newest first":
+            running = dict(sorted(running.items(), reverse=True))
         feeds = {
             request: running[request][: None if slip == "no plan" else plan[request]] for request in plan
         }
@@ -268,6 +270,7 @@ def serve(prompts, engine, scheduler, stop_ids, longest):
         ([[6], [1, 2], [6]], ToyServer(4, 9), {7, 8}, 1),  # two stop at once
         ([[6], [7]], ToyServer(2, 9), {7, 8}, 2),  # each has another stop token
         ([[4, 0]], ToyServer(1, 1), {1}, 2),  # only token 0 is left of the prompt
+        ([[1, 2], [3, 1, 4, 1, 5, 9, 2]], ToyServer(2, 3), {0}, 3),  # a long prompt must not stall a reply
         ([], ToyServer(2, 9), {0}, 3),
     ],
     observe=_served,
@@ -279,6 +282,8 @@ def serve(prompts, engine, scheduler, stop_ids, longest):
             "plan before every pass, and feed each request exactly `plan[request]` ids.",
             "last row": "Every token is 0. A request's logits are one row already, so leave out `[-1]`.",
             "chunk": "A request chose a token in the middle of its prompt. Wait until it has nothing unread.",
+            "newest first": "A long prompt holds up an earlier reply. Keep the running requests in the "
+            "order in which they started.",
             "early": "Your loop ends while requests are running. Go on until none is waiting or running.",
             "no stop": "A reply goes on past a token that is in `stop_ids`.",
             "keeps stop": "The stop token is no part of the reply.",
