@@ -140,7 +140,9 @@ def test_a_part_that_one_check_lends_does_not_pass_as_an_answer(capsys):
     """`run_model` is tried with the course's `run_block` and `remember` as arguments."""
     keeping = "def run_model(ids, start, weights, cache, my, see):\n    global kept\n    kept = my"
     late = solved("remember") + checked("remember")
-    notebook("a.ipynb", keeping, checked("run_model"), late, "exercises.check('run_block', kept.run_block)")
+    # The check wraps `run_block` for one toy model, so a cheat needs the function inside that wrapper.
+    cheating = "exercises.check('run_block', kept.run_block.__globals__['run_block'])"
+    notebook("a.ipynb", keeping, checked("run_model"), late, cheating)
     assert main(["grade", "a.ipynb", "--csv"]) == 0
     (row,) = rows(capsys.readouterr().out)
     assert (row["remember"], row["run_block"]) == ("passed", "unchecked")
