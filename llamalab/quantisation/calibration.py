@@ -25,11 +25,11 @@ FEWEST_TOKENS = 2048
 MOST_TOKENS = 16_384  # memory grows with the tokens, since a block's activations are held for all of them
 PHRASE = 8  # a token is a repeat if it ends a run of this many that the text has had before
 WEIGHTS_AT_A_TIME = 2**24
-# Every later token attends to a sequence's first few, so their errors matter far more than their number says.
-# The squared error of the token at a position counts 1 + EARLY_TOKENS / (1 + position) times.
+# An error in one of a sequence's first tokens reaches all the later tokens, which attend to it. So each
+# token's squared error is weighted by 1 + EARLY_TOKENS / (1 + position).
 EARLY_TOKENS = 50
-# An attention sink's inputs can be thousands of times as long as other tokens'. Left so, it would be served
-# at the cost of all the others. So no token counts as longer than this many times the median length.
+# The input vector of an attention sink can be thousands of times as long as the others, and would dominate
+# the Hessian. So each token's weighted input is shortened to at most this many times the median length.
 LONGEST_INPUT = 30
 
 

@@ -61,8 +61,8 @@ def factorise(inputs: Array, block_size: int) -> Factors:
 def _largest_first(energy: Array) -> np.ndarray:
     """The order of the columns, from their energy, (blocks, block size). Each block stays together.
 
-    The blocks with the largest inputs go first, and so do such columns within a block, because many
-    others then remain to cancel their errors.
+    Blocks, and the columns within each, are sorted by the size of their inputs. The largest go first, while
+    many columns remain to cancel their errors.
     """
     blocks = np.argsort(-energy.sum(axis=1), kind="stable")
     within = np.argsort(-energy[blocks], axis=1, kind="stable")
@@ -80,15 +80,15 @@ def round_matrix(weights: Array, factors: Factors, kind: str) -> Bytes:
         here = slice(start, start + size)
         block, places = order[start] // size, order[here] % size
         # The errors of all earlier blocks arrive in one matrix product, which is where the speed comes from.
-        # If the block could hold any values at all, these targets would make each of its terms zero.
-        earlier = np.linalg.inv(feedback[here, here]) @ (feedback[here, :start] @ errors[:start])
-        targets = columns[here] + earlier
+        # The targets are the unrounded values for this block that would best cancel those errors.
+        shifts = np.linalg.inv(feedback[here, here]) @ (feedback[here, :start] @ errors[:start])
+        targets = columns[here] + shifts
 
         values = targets[np.argsort(places)].T  # (rows, size), in the order in which they are stored
         block_importance = np.broadcast_to(importance.reshape(-1, size)[block], values.shape)
         grid = fit_grid(values, block_importance, kind, thorough=True)
-        codes, misses = _round_block(targets, feedback[here, here], places, grid)
-        errors[here] = misses - earlier
+        codes, residuals = _round_block(targets, feedback[here, here], places, grid)
+        errors[here] = residuals - shifts  # the original weights minus the rounded ones
         packed[block] = grid.pack(codes.T).reshape(rows, -1)
     return np.hstack([packed[block] for block in sorted(packed)]).reshape(-1)
 
@@ -96,15 +96,15 @@ def round_matrix(weights: Array, factors: Factors, kind: str) -> Bytes:
 def _round_block(targets: Array, feedback: Array, places: np.ndarray, grid: Grid) -> tuple[Array, Array]:
     """Round one block of every row, a column at a time. `targets[k]` is stored at `places[k]` in the block.
 
-    Returns the codes, by place, and how far the rounded values fall short of `targets`. All are (size, rows).
+    Returns the codes in their stored order, and `targets` minus the rounded values. Both are (size, rows).
     """
     rows = targets.shape[1]
     scales = grid.scales.reshape(rows, -1).T.copy()  # (groups in a block, rows)
     offsets = grid.offsets.reshape(rows, -1).T.copy()
-    codes, misses = np.empty_like(targets), np.empty_like(targets)
+    codes, residuals = np.empty_like(targets), np.empty_like(targets)
     for k, place in enumerate(places):
         group = place // CODES[grid.kind].group
-        target = targets[k] + feedback[k, :k] @ misses[:k]
+        target = targets[k] + feedback[k, :k] @ residuals[:k]
         codes[place] = nearest_codes(target, scales[group], offsets[group], grid.kind)
-        misses[k] = targets[k] - (scales[group] * codes[place] + offsets[group])
-    return codes, misses
+        residuals[k] = targets[k] - (scales[group] * codes[place] + offsets[group])
+    return codes, residuals
