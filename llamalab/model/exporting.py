@@ -93,6 +93,8 @@ def _calibration(contents: Contents, keys: Metadata, text: Any) -> partial[None]
     windows = _windows(keys, config, text)
     weights = _weights(contents, keys, config)
     matrices = [weight for weight in weights.values() if isinstance(weight, Matrix) and weight.is_calibrated]
+    if "output.weight" in weights:  # the embedding is then only looked up, and so is not calibrated
+        matrices = [matrix for matrix in matrices if matrix.name != "token_embd.weight"]
     if not matrices:
         raise LlamalabError(
             "Calibration has nothing to round: the matrices already have these types, or are too narrow for "

@@ -155,6 +155,14 @@ def test_a_file_that_is_already_quantised_is_refused(tmp_path):
         llamalab.convert(source, tmp_path / "x.gguf", "q4_0", calibration=text(0))
 
 
+def test_an_embedding_that_is_only_looked_up_is_no_reason_to_calibrate(tmp_path):
+    source = measure.random_model(replace(SMALL, blocks=1, tied=False), tmp_path / "q4.gguf", "q4_0")
+    model, name = llamalab.load(source, backend="numpy", context=64), "token_embd.weight"
+    twin = model.with_weights({name: 2 * model.file.tensors[name].to_float32()})
+    with refused("nothing to round"):
+        twin.save(tmp_path / "x.gguf", dtype="q4_0", calibration=text(0))
+
+
 @pytest.mark.parametrize("name", ["blk.1.ffn_norm.weight", "blk.1.attn_v.weight"])
 def test_a_damaged_weight_is_reported_and_leaves_no_file(tmp_path, name):
     model = tiny()
