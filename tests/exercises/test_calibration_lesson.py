@@ -116,6 +116,11 @@ def by_norm(divisor):
     return answer
 
 
+def divided_by_channels(weights, inputs, alpha, quantise):
+    factors = np.sqrt(np.sum(inputs**2, axis=0) / inputs.shape[1]) ** alpha
+    return quantise(weights * factors) / factors
+
+
 def row_by_row(weights, inputs, alpha, quantise):
     return np.vstack([scale_and_round(row[None], inputs, alpha, quantise) for row in weights])
 
@@ -155,6 +160,7 @@ def step_in_place(weights, column, rounded, coefficients):
         ("scale_and_round", lambda w, x, alpha, q: scale_and_round(w, w, alpha, q), False),
         ("scale_and_round", by_norm(lambda tokens: 1), False),
         ("scale_and_round", by_norm(lambda tokens: tokens - 1), False),
+        ("scale_and_round", divided_by_channels, False),
         ("scale_and_round", row_by_row, False),
         ("gptq_step", step_in_place, False),
         ("gptq_step", lambda w, at, _, c: gptq_step(w, at, np.round(w[:, at]), c), False),

@@ -38,6 +38,8 @@ def _scaling_cases() -> Iterator[tuple[np.ndarray, np.ndarray, float, Function]]
         inputs = random.normal(size=(tokens, shape[1])) * np.geomspace(0.02, 20, shape[1])
         yield random.normal(size=shape), inputs, alpha, partial(_round_rows, steps=steps)
     yield random.normal(size=(3, 4)), random.normal(size=(5, 4)), 0.5, _round_matrix
+    # Fixed levels show a mistake that multiplies every factor alike, which a scale would hide.
+    yield random.normal(size=(2, 3)), random.normal(size=(8, 3)), 0.5, np.round
 
 
 def _scaling_slipped(
@@ -47,6 +49,7 @@ def _scaling_slipped(
     wrong_sizes = {
         "no root": squares.mean(axis=0),
         "no mean": np.sqrt(squares.sum(axis=0)),
+        "wrong count": np.sqrt(squares.sum(axis=0) / inputs.shape[1]),
         "one size": np.sqrt(squares.mean()),
         "mean magnitude": np.abs(inputs).mean(axis=0),
         "largest": np.abs(inputs).max(axis=0),
@@ -58,6 +61,8 @@ def _scaling_slipped(
     factors = wrong_factors.get(slip, sizes**alpha)
     if slip == "not divided":
         return quantise(weights * factors)
+    if slip == "rounded twice":
+        return quantise(quantise(weights * factors) / factors)
     if slip == "row by row":
         return np.vstack([quantise(row[None]) for row in weights * factors]) / factors
     if slip == "whole numbers":
@@ -84,10 +89,12 @@ def scale_and_round(weights, inputs, alpha, quantise):
             for slip, hint in {
                 "not divided": "The columns are still enlarged. Divide by the factors after rounding.",
                 "upside down": "You shrink the columns with large inputs. Multiply first, and divide last.",
+                "rounded twice": "You round again after dividing. Call `quantise` only once.",
                 "no alpha": "You use the sizes themselves as factors. Raise them to the power `alpha`.",
                 "root": "Your power is always 0.5. Use `alpha`.",
                 "no root": "Your sizes are mean squares. Take their square root.",
                 "no mean": "You add up the squares. Take their mean over the tokens.",
+                "wrong count": "You divide by the number of channels. Divide by the number of tokens.",
                 "one size": "You use one size for all the channels. Take one for each, with `axis=0`.",
                 "mean magnitude": "Your sizes are means of absolute values. Use the root mean square.",
                 "largest": "Your sizes are each channel's largest input. Use the root mean square.",
