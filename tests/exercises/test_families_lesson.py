@@ -65,6 +65,20 @@ def test_a_delta_rule_that_returns_its_state_too_is_told_so():
     assert "Return only `out`" in exercises.check("delta_rule", typed(answer)).message
 
 
+@pytest.mark.parametrize(
+    ("name", "right", "wrong", "message"),
+    [
+        ("layernorm", "row.var()", "row.std()", "Use `var`"),
+        ("layernorm", "row.var()", "x.var()", "share one variance"),
+        ("delta_rule", "np.array(out)", "q @ state", "inside the loop"),
+        ("delta_rule", "np.outer(key, key)", "np.outer(key, query)", "error with the query"),
+    ],
+)
+def test_a_small_slip_is_named(name, right, wrong, message):
+    answer = OTHER_WAYS[name].replace(right, wrong)
+    assert message in exercises.check(name, typed(answer)).message
+
+
 def test_a_delta_rule_that_rescales_its_keys_is_told_so():
     def answer(q, k, *others):
         return delta_rule(q, k / np.linalg.norm(k, axis=1, keepdims=True), *others)

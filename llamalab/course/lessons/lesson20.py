@@ -21,8 +21,11 @@ def _slipped_norm(slip: str, x: np.ndarray, weight: np.ndarray, bias: np.ndarray
     variance = np.mean((x if slip == "uncentred" else centred) ** 2, axis=axis, keepdims=True)
     if slip == "sample":
         variance = x.var(axis=-1, keepdims=True, ddof=1)
+    if slip == "one variance":
+        variance = x.var()
     divisors = {"outside": np.sqrt(variance) + eps, "no eps": np.sqrt(variance), "no root": variance + eps}
     divisors["fixed eps"] = np.sqrt(variance + 1e-5)
+    divisors["two roots"] = np.sqrt(np.sqrt(variance) + eps)
     normal = centred / divisors.get(slip, np.sqrt(variance + eps))
     return {"no bias": normal * weight, "bias first": (normal + bias) * weight}.get(
         slip, normal * weight + bias
@@ -56,6 +59,8 @@ def layernorm(x, weight, bias, eps):
             "rms": "That is RMSNorm with a bias. Subtract each row's mean first.",
             "uncentred": "You divided by the size of the row as it came. Square it after centring it.",
             "whole": "All the tokens share one mean. With `axis=-1, keepdims=True`, each has its own.",
+            "one variance": "All the tokens share one variance. Use `axis=-1, keepdims=True` for it too.",
+            "two roots": "`std` is already the square root of the variance. Use `var`.",
             "columns": "You normalised each column over the tokens. A token's row is the last axis.",
             "sample": "You divided the squares by `dim - 1`. LayerNorm takes their plain mean.",
             "no root": "You divided by the variance. Take its square root.",
@@ -91,11 +96,13 @@ def _slipped_delta(slip: str, q: Any, k: Any, v: Any, decay: Any, beta: Any, sta
         stale = k[t] @ state
         state *= 1 if slip in ("no decay", "late decay") else decay[t]
         early = q[t] @ state
-        recalled = {"sum": 0, "stale": stale}.get(slip, k[t] @ state)
+        recalled = {"sum": 0, "stale": stale, "error by query": early}.get(slip, k[t] @ state)
         writes = {"no beta": v[t] - recalled, "beta on v": beta[t] * v[t] - recalled}
         state += np.outer(k[t], writes.get(slip, beta[t] * (v[t] - recalled)))
         state *= decay[t] if slip == "late decay" else 1
         out[t] = {"early": early, "by key": k[t] @ state}.get(slip, q[t] @ state)
+    if slip == "read at the end":
+        out = q @ state
     return (out, state) if slip == "both" else out
 
 
@@ -141,6 +148,8 @@ def delta_rule(q, k, v, decay, beta, state):
             "afresh": "You started from an empty memory. `state` holds what the earlier tokens wrote.",
             "early": "A token reads after it writes, as it attends to itself in attention.",
             "by key": "You read with the key. The output is what the query recalls.",
+            "error by query": "You found the error with the query. Subtract what the key reads.",
+            "read at the end": "Every query read the final state. Set `out[t]` inside the loop.",
             "no decay": "Nothing is forgotten. Multiply the state by `decay[t]` first.",
             "late decay": "The new value faded too. Decay comes before the write.",
             "stale": "You found the error before the decay. Decay first, and then ask what the memory holds.",
