@@ -102,6 +102,17 @@ def f(scores, k):
     assert words in exercises.check("route", typed(answer)).message
 
 
+@pytest.mark.parametrize("low", [0, -100])
+def test_a_router_that_masks_with_a_finite_score_is_told_to_use_infinity(low):
+    answer = f"""
+def f(scores, k):
+    kept = np.where(scores >= np.sort(scores)[:, [-k]], scores, {low})
+    odds = np.exp(kept - kept.max(axis=-1, keepdims=True))
+    return odds / odds.sum(axis=-1, keepdims=True)
+"""
+    assert "The experts that you drop" in exercises.check("route", typed(answer)).message
+
+
 @pytest.mark.parametrize("places", [2, 4])
 def test_a_rounded_number_of_experts_fails(places):
     answer = TOKEN_BY_TOKEN.replace("return touched", f"return round(touched, {places})")
@@ -124,6 +135,7 @@ def test_a_router_that_loops_over_the_rows_is_told_not_to_share_one_maximum():
     [
         ("expert(h[mask])", "expert(h)[mask]", "Pick the rows first"),
         ("expert(h[mask])", "np.array([expert(row[None])[0] for row in h[mask]])", "once for each token"),
+        ("expert(h[mask])", "np.array([expert(h[mask])[i] for i in range(mask.sum())])", "the same rows"),
         (".any()", ".size", "no token chose"),
         ("column[mask][:, None]", "column[mask]", "Make them a column"),
         ("column > 0", "np.flatnonzero(column)", "only token 0"),

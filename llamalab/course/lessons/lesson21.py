@@ -65,7 +65,8 @@ def route(scores, k):
             "worst": "You kept the lowest scores. NumPy sorts upwards, so the best come last.",
             "shared": "All the tokens got the same experts. Each token chooses its own.",
             "equal": "The shares are all equal. Take the softmax of the chosen scores, without clipping.",
-            "zeroed": "A score of 0 still gets a share, since `exp(0)` is 1. Use `-np.inf`.",
+            "zeroed": "The experts that you drop still get a share. Set their scores to `-np.inf`, "
+            "since a real score can be lower than 0 or any other number.",
             "overflow": "`exp` overflowed. Subtract each row's largest score first.",
             "masked overflow": "`exp` overflowed, and `inf * 0` is NaN. Subtract each row's largest first.",
             "one max": "You subtracted the largest score of all, so a low row became 0 / 0. Use each row's.",
@@ -140,6 +141,8 @@ def _slipped_experts(slip: str, h: np.ndarray, shares: np.ndarray, experts: list
         share = shares[tokens, number, None]
         if slip == "one by one":
             result = share * np.array([expert(row) for row in h[tokens]])
+        elif slip == "repeated":
+            result = share * np.array([expert(h[tokens])[row] for row in range(len(tokens))])
         elif slip == "share first":
             result = expert(share * h[tokens])
         elif slip == "whole batch":
@@ -177,6 +180,8 @@ def run_experts(h, shares, experts):
         for slip, hint in {
             "one by one": "You call an expert once for each token, so its weights are read again and again. "
             "Give it all its tokens in one call.",
+            "repeated": "You call an expert several times with the same rows. "
+            "Call it once, and keep its output.",
             "every token": "You run every expert on every token, which is a dense model's work. "
             "Give each expert only the tokens that chose it.",
             "whole batch": "You run an expert on all the tokens, and pick its rows afterwards. "
