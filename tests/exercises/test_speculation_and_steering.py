@@ -71,6 +71,19 @@ def by_joining_digits(ids, n, most):
     return []
 
 
+def by_searching_numerals(ids, n, most):
+    text = " ".join(map(str, ids[:-1]))
+    at = text.rfind(" ".join(map(str, ids[-n:])))
+    return [] if at < 0 else ids[text[:at].count(" ") + n :][:most]
+
+
+def with_negative_indices(ids, n, most):
+    for end in range(len(ids) - 1, 0, -1):
+        if [ids[index] for index in range(end - n, end)] == ids[-n:]:
+            return ids[end : end + most]
+    return []
+
+
 def with_a_dead_state(machine, state, pieces, eos):
     ends = [state] * len(pieces)
     for token, piece in enumerate(pieces):
@@ -106,6 +119,10 @@ def test_another_right_answer_passes(name, answer):
         ("lookup", lambda ids, n, most: []),
         ("lookup", lambda ids, n, most: [] if len(ids) < 2 * n else lookup(ids, n, most)),
         ("lookup", by_joining_digits),
+        ("lookup", by_searching_numerals),
+        ("lookup", with_negative_indices),
+        ("lookup", lambda ids, n, most: lookup(ids[-100:], n, most)),
+        ("lookup", lambda ids, n, most: lookup(ids, n, max(most, 1))),
         (
             "accept_or_resample",
             lambda target, draft, guess: (0, target),
@@ -164,6 +181,23 @@ def test_a_loop_that_moves_start_past_every_new_token_is_told_so():
     source = source.replace("unread = [reply[-1]]", "start += len(unread) + len(new)")
     source = source.replace("start = len(ids) + len(reply) - 1", "unread = [reply[-1]]")
     assert "not in the cache yet" in exercises.check("speculate", defined(source, "speculate")).message
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("speculate", "draft(ids + reply)", "draft(ids + reply)[:4]", "'needless passes': True"),
+        ("speculate", "draft(ids + reply)", "draft(ids + reply)[:8]", "'needless passes': True"),
+        ("speculate", "[reply[-1]]", "verify(logits[len(unread) - 1 :], guesses)[-1:]", "called twice"),
+        ("speculate", "< max_tokens:", "< max_tokens and unread[-1] not in stop_ids:", "It should be"),
+        ("speculate", "token in stop_ids", "stop_ids & {*ids, token}", "It should be"),
+        ("accept_or_resample", "not missing.any()", "missing.sum() < 1e-3", "It should be"),
+    ],
+)
+def test_a_slip_in_speculation_fails(name, old, new, words):
+    source = repr(exercises.solution(name)).replace(old, new)
+    verdict = exercises.check(name, defined(source, name))
+    assert verdict.status == "failed" and words in verdict.message
 
 
 def test_a_lookup_that_always_compares_two_ids_is_not_told_that_it_returns_the_match():

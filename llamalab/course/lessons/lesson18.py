@@ -33,6 +33,10 @@ def _lookup_cases() -> Iterator[tuple[list[int], int, int]]:
     yield [1, 23, 4, 12, 3], 2, 1  # the same digits, but other ids
     yield [5], 2, 3
     yield [1, 6, 7, 8, 5, 6], 2, 2  # only the last id has appeared before
+    yield [15, 6, 7, 5, 6], 2, 1  # 15 ends in the digit 5
+    yield [7, 3, 7, 7], 2, 2  # a negative index would join the list's end to its start
+    yield [5, 6, 7, 5, 6], 2, 0
+    yield [5, 6, 7, *[0] * 130, 5, 6], 2, 1  # the match is far back
 
 
 def _lookup_slipped(slip: str, ids: list[int], n: int, most: int) -> list[int]:
@@ -78,6 +82,7 @@ def lookup(ids, n, most):
             }.items()
         },
         lambda ids, n, most: lookup(ids, n, most) or None: "With no match, return an empty list.",
+        lambda ids, n, most: lookup(ids[-100:], n, most): "You miss a match far back. Search the whole list.",
     },
 )
 
@@ -129,19 +134,25 @@ class SpareRound(LlamalabError):
     pass
 
 
+class VerifiedTwice(LlamalabError):
+    pass
+
+
 def _speculated(
     function: Function, step: ToyStep, ids: list[int], draft: ToyDraft, stop_ids: set, max_tokens: int
 ) -> Any:
     """The toy model prefers 9 - t to its real next token t, so only `verify` can tell what that is."""
     passes: list[int] = []  # how many tokens each pass was fed
     texts: list[list[int]] = []
+    verified: set[int] = set()  # the numbers of the passes that verify has seen
 
     def watched_draft(text: list[int]) -> list[int]:
         if list(text[: len(ids)]) != ids:
             raise StaleText("the draft needs the prompt and the whole reply so far")
         if passes and texts[-1:] == [list(text)]:
             raise StaleText(
-                "the draft got the same text twice. Add the reply to it, and end the loop at a stop token"
+                "the draft got the same text twice. Call it once in each round, with the prompt and the "
+                "reply so far. Also end the loop at a stop token"
             )
         texts.append(list(text))
         return draft(text)
@@ -159,6 +170,9 @@ def _speculated(
     def verify(rows: np.ndarray, guesses: list[int]) -> list[int]:
         if np.shape(rows) != (len(guesses) + 1, 10):
             raise WrongRows(f"verify got {len(rows)} rows for {len(guesses)} guesses")
+        if len(passes) in verified:
+            raise VerifiedTwice("verify was called twice in a round. It may sample, so keep its first answer")
+        verified.add(len(passes))
         choices = (9 - np.argmax(rows, axis=-1)).tolist()
         accepted = next((i for i, guess in enumerate(guesses) if guess != choices[i]), len(guesses))
         return choices[: accepted + 1]
@@ -183,6 +197,9 @@ def _slipped_speculation(
     unread, start = ids, 0
     while len(reply) < max_tokens:
         guesses = [] if slip == "no draft" else draft(ids if slip == "prompt only" else ids + reply)
+        guesses = guesses[:4] if slip == "four guesses" else guesses
+        if slip == "guessed stop" and not stop_ids.isdisjoint(guesses):
+            break
         logits = step(unread + guesses, start)
         rows = logits if slip == "all rows" else logits[len(unread) - 1 :]
         new = verify(rows[:, ::-1] if slip == "no verify" else rows, guesses)
@@ -222,6 +239,8 @@ def speculate(step, ids, draft, verify, stop_ids, max_tokens):
         (ToyStep(), [1, 2], ToyDraft(2), {0, 5}, 3),  # stops at once
         (ToyStep(), [1, 2], ToyDraft(2), {1, 5}, 3),  # two stop tokens in one round, the larger first
         (ToyStep(), [1], ToyDraft(2), {0}, 0),
+        (ToyStep(), [3, 1, 4], ToyDraft(2), {4}, 4),  # a chat's prompt has stop tokens in it
+        (ToyStep(), [3, 1, 4], ToyDraft(9), {0}, 20),  # many guesses
     ],
     observe=_speculated,
     mistakes={
@@ -231,6 +250,7 @@ def speculate(step, ids, draft, verify, stop_ids, max_tokens):
             "no verify": "Let `verify` choose the new tokens. It may sample, so do not use `argmax`.",
             "no draft": "The reply is right, but each pass gives one token. Feed the guesses too, and keep "
             "every token that `verify` returns.",
+            "four guesses": "The reply is right, but it takes too many passes. Feed all the draft's guesses.",
             "prompt only": "Give the draft the whole text: the prompt, and the reply so far.",
             "no rewind": "Rejected guesses stay in the cache. Move `start` on only past the tokens you keep.",
             "jump": "`start` is one too far. The reply's last token is not in the cache yet.",
@@ -238,6 +258,7 @@ def speculate(step, ids, draft, verify, stop_ids, max_tokens):
             "no cache": "The reply is right, but you feed tokens that are in the cache already. "
             "After a round, only the reply's last token is unread.",
             "last only": "You miss a stop token. Look for each token of a round in `stop_ids`.",
+            "guessed stop": "You stop at a guess. Only a token that `verify` returns can end the reply.",
             "keeps stop": "The stop token is no part of the reply.",
             "long": "The last round can take the reply past `max_tokens`. Cut it there.",
             "long at a stop": "A stop token may come after the limit. Cut that reply at `max_tokens` too.",
@@ -264,7 +285,7 @@ def _rule_cases() -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
     yield target, np.array([0.1, 0.6, 0.3]), 1  # they agree on one token only
     yield target, np.array([0.1, 0.6, 0.3]), 2  # and that token is the guess
     yield target, target.copy(), 1  # nothing is missing
-    yield target, np.array([0.499, 0.201, 0.3]), 1  # very little is missing
+    yield target, np.array([0.4999, 0.2001, 0.3]), 1  # very little is missing
     target, draft = np.random.default_rng(0).dirichlet(np.ones(20), 2)
     yield target, draft, int(np.argsort(target / draft)[5])
 
@@ -279,7 +300,9 @@ def _rule_slipped(slip: str, target: np.ndarray, draft: np.ndarray, guess: int) 
         "greedy": float(guess == target.argmax()),
     }
     weights = {"others": others, "abs": np.abs(target - draft), "excess": np.maximum(draft - target, 0)}
+    weights["whole"] = np.where(target > draft, target, 0)
     fallbacks = {"target": target, "not rescaled": missing, "0 / 0": missing / missing.sum()}
+    fallbacks["np.max"] = np.float64(1) if missing.any() else target
     fallbacks["sure"] = target if chance == 1 else fallback
     fallbacks["uniform"] = fallback if missing.any() else np.full(len(target), 1 / len(target))
     fallbacks |= {name: each / each.sum() for name, each in weights.items() if each.any()}
@@ -306,6 +329,8 @@ def accept_or_resample(target, draft, guess):
             "sure": "The fallback does not depend on the guess. Work it out even when the chance is 1.",
             "uniform": "When nothing is missing, return `target` as the fallback.",
             "others": "You leave out only the guess. Take away all that the draft has: `target - draft`.",
+            "whole": "You keep a token's whole probability. Keep only what is missing: `target - draft`.",
+            "np.max": "The fallback is one number. Use `np.maximum`, which gives an array, and not `np.max`.",
             "abs": "Where the draft has more than the target, nothing is missing. Clip at 0, with no `abs`.",
             "excess": "Your fallback is the draft's excess. It should be what the target has more of.",
             "not rescaled": "The fallback does not sum to 1. Divide it by its sum.",
