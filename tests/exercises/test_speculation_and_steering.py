@@ -168,12 +168,25 @@ def f(machine, state, pieces, eos):
         ("len(machine) - 1", "3", "The last state is"),
         ("state == len(machine) - 1", "machine[state] == machine[-1]", "EOS is allowed too early"),
         ("token == eos", "piece == '<end>'", "Find it by its id"),
+        ("token == eos", "token == len(pieces) - 1", "not always the last token"),
+        ("return allowed", "return [not each for each in allowed]", "the wrong way round"),
     ],
 )
 def test_a_slip_in_the_allowed_tokens_fails(old, new, words):
     assert exercises.check("allowed_tokens", typed(WITH_GET))
     verdict = exercises.check("allowed_tokens", typed(WITH_GET.replace(old, new)))
     assert verdict.status == "failed" and words in verdict.message
+
+
+def test_finding_a_tokens_id_by_its_text_fails():
+    def answer(machine, state, pieces, eos):
+        allowed = np.zeros(len(pieces), dtype=bool)
+        for piece in pieces:
+            allowed[pieces.index(piece)] = allowed_tokens(machine, state, [piece, "<end>"], 1)[0]
+        allowed[eos] = state == len(machine) - 1
+        return allowed
+
+    assert exercises.check("allowed_tokens", answer).status == "failed"
 
 
 def test_a_loop_that_moves_start_past_every_new_token_is_told_so():

@@ -46,6 +46,7 @@ def _allowed_cases() -> Iterator[tuple[list[dict[str, int]], int, list[str], int
     yield [{" ": 1}, {"a": 2}, {}], 0, [" a", "a", " ", " a ", "<end>"], 4  # a space is a character
     yield [{"A": 1}, {"b": 1}], 0, ["A", "a", "Ab", "AB", "<end>"], 4  # upper and lower case differ
     yield [{"a": 1}, {"a": 2}, {"a": 2}], 1, ["a", "b", "<end>"], 2  # the same arrows as the last state
+    yield number, 1, ["4", "]", "4", "<end>"], 3  # two tokens have the same text
 
 
 def _as_a_mask(function: Function, *arguments: Any) -> Any:
@@ -78,7 +79,9 @@ def _allowed_slipped(
         "no eos": allowed[eos], "eos always": True, "eos as text": at_end or allowed[eos],
         "eos if stuck": not machine[state],
     }  # fmt: skip
-    allowed[eos] = endings.get(slip, at_end)
+    allowed[-1 if slip == "eos last" else eos] = endings.get(slip, at_end)
+    if slip == "inverted":
+        return ~allowed
     if slip in ("int", "float"):
         return allowed.astype(slip)
     return np.flatnonzero(allowed) if slip == "ids" else allowed
@@ -115,6 +118,8 @@ def allowed_tokens(machine, state, pieces, eos):
             "eos always": "EOS is allowed too early. Allow it only if you were given the last state.",
             "eos as text": "EOS got through by its spelling. Only the state decides whether it is allowed.",
             "eos if stuck": "The last state is `len(machine) - 1`. EOS is allowed there, even with arrows.",
+            "eos last": "EOS is not always the last token. Its id is `eos`.",
+            "inverted": "Your mask is the wrong way round. True means that the token may come next.",
             "ids": "Those are the right tokens' ids. Return True or False for every token instead.",
             "int": "Your array holds the integers 1 and 0. Make it with `dtype=bool`.",
             "float": "Your array holds the floats 1.0 and 0.0. Make it with `dtype=bool`.",
