@@ -164,6 +164,15 @@ def test_the_longest_request_is_not_the_length_of_the_run():
     assert "longest request" in refusal("goodput", by_longest)
 
 
+def test_a_reply_of_one_token_can_end_the_run():
+    def ends_with_a_longer_reply(arrivals, token_times, *limits):
+        good = goodput(arrivals, token_times, *limits) * (max(map(max, token_times)) - arrivals[0])
+        longer = [times for times in token_times if len(times) > 1] or token_times
+        return good / (max(map(max, longer)) - arrivals[0])
+
+    refusal("goodput", ends_with_a_longer_reply)
+
+
 def test_the_tree_finds_what_a_table_of_whole_prefixes_finds():
     """vLLM keeps such a table. It frees a prompt's blocks last first, so its oldest entry is a leaf."""
     random, root, table, total = np.random.default_rng(0), {"used": 0, "children": {}}, {}, 0

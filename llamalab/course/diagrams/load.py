@@ -64,14 +64,14 @@ def prefix_tree(sketch: Sketch) -> None:
     sketch.arrow(instruction.right, first.left)
     sketch.arrow(instruction.right, second.left)
     leaves = [
-        (first, 1, "Who?", 1, "red", "The oldest leaf:\nevicted first."),
-        (first, 6.2, "Why?", 3, "orange", "New at time 3:\nit needed prefill."),
-        (second, 11.6, "Who?", 2, "blue", "The same words after\nanother document\nare another node."),
+        (first, 1, "question X", 1, "red", "The oldest leaf:\nevicted first."),
+        (first, 6.2, "question Y", 3, "orange", "New at time 3:\nit needed prefill."),
+        (second, 11.6, "question X", 2, "blue", "After another\ndocument, X needs\na node of its own."),
     ]
     for parent, y, words, used, color, note in leaves:
-        leaf = sketch.box(37, y, 8, 3.4, words, f"used: {used}", color=color)
+        leaf = sketch.box(37, y, 10.5, 3.4, words, f"used: {used}", color=color)
         sketch.arrow(parent.right, leaf.left)
-        sketch.label(46.2, leaf.right[1], note, ha="left")
+        sketch.label(48.7, leaf.right[1], note, ha="left")
     sketch.note(31, 17.5, "Each box is one block. The prompt at time 3 reused the two green ones.")
 
 

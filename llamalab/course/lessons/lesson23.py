@@ -71,6 +71,9 @@ def nearest_rank(values, percent):
         lambda values, percent: _at_rank(values, math.ceil(percent * (len(values) / 100))): (
             "Divide by 100 last. In floats, `50 * (14 / 100)` is just over 7, and rounds up to 8."
         ),
+        lambda values, percent: sorted(values)[math.ceil(percent * (len(values) - 1) / 100)]: (
+            "Work out the rank from `len(values)`, round it up, and only then subtract 1."
+        ),
         lambda values, percent: nearest_rank(list(set(values)), percent): (
             "Keep the repeated values. Each of them is a request."
         ),
@@ -108,6 +111,8 @@ def _slipped_goodput(
         }.get(slip, ttft <= ttft_limit and gap <= gap_limit)
         if met:
             good.append(times)
+        elif slip == "stops":
+            break
     first_token = min(times[0] for times in token_times)
     start = {"from zero": 0, "from the first token": first_token}.get(slip, min(arrivals))
     end = {
@@ -126,6 +131,7 @@ def _goodput_cases() -> Iterator[tuple[list[float], list[list[float]], float, fl
     yield [10, 11, 12], [[10.5, 11, 14, 14.5, 15], [12.75, 13, 18], [13, 14]], 2, 1.5
     yield [3, 4], [[5, 6, 7], [4.5, 5]], 2, 1
     yield [1, 2], [[1.5], [9]], 1, 0.25
+    yield [1, 2], [[1.5, 2], [5]], 1, 1
     yield [2], [[6, 7]], 1, 2
     yield [1, 2], [[1.25, 4.25], [2.5, 3, 3.5]], 1, 3
     yield [0, 1, 2], [[1, 4, 5], [2, 6], [3, 4]], 2, 1.5
@@ -157,6 +163,7 @@ def goodput(arrivals, token_times, ttft_limit, gap_limit):
         for slip, hint in {
             "all": "That is the throughput. A request counts only if its TTFT and every gap are in time.",
             "no arrival": "The TTFT is counted from the request's own arrival.",
+            "stops": "One bad request must not end the count. Go on to the requests after it.",
             "TTFT as a gap": "The wait for the first token is not a gap. It has a limit of its own.",
             "one token": "A reply of one token has no gaps, and the largest of nothing is an error.",
             "mean": "Every gap must be within the limit. A mean hides one long pause.",
