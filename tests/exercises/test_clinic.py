@@ -163,7 +163,7 @@ def test_none_is_an_answer_and_not_a_missing_return(old, new, words):
         ("name_fault", "token == 0", "token < 16", "the early tokens are right"),
         ("name_fault", "token < prompt_tokens", "token < 5", "begins at token `prompt_tokens`"),
         ("name_fault", '"damaged tensor")', '"damaged tensor" if "ffn" in step else None)', "any matrix"),
-        ("remember", "    return", "    stored[end:] = 0\n    return", "Right on all"),
+        ("remember", "    return", "    stored[end:] = 0\n    return", "Those slots are free"),
         (
             "speak",
             "ids, 0 ",

@@ -32,8 +32,10 @@ RIGHT = "Right on all"
         ("run_block", 'w["attn_output"].T', 'w["attn_output"]', "`attn_output` needs its `.T`"),
         ("run_block", "heads.reshape(len(x), -1)", "heads.reshape(x.shape)", "do not hold `dim` numbers"),
         ("run_block", "heads.reshape(len(x), -1)", "np.hstack(heads.transpose(1, 0, 2))", RIGHT),
-        # The lesson lets a block add to x in place: it passes a copy wherever it needs x again.
-        ("run_block", 'x = see("mid", x + heads', 'x += see("attn_out", heads', RIGHT),
+        ("run_block", 'x = see("mid", x + heads', 'x += see("attn_out", heads', "It changed `x`"),
+        ("run_block", 'return see("out", x +', 'x += 0\n    return see("out", x +', RIGHT),  # its own x
+        ("remember_rolling", "    return", "    store.rows[end:] = 0\n    return", "Those slots are free"),
+        ("attend_each", "return np.concatenate(results)", "return np.concatenate(results, out=q)", "`q`"),
         (
             "run_block",
             "cache[0], k, start), my.remember(cache[1]",
@@ -191,7 +193,7 @@ RIGHT = "Right on all"
             "argument number 2",
         ),
         ("schedule", "if len(plan)", "if not name or len(plan)", "should be"),
-        ("attend_each", "    return np", "    batch.clear()\n    return np", "leave the batch as it is"),
+        ("attend_each", "    return np", "    batch.clear()\n    return np", "The next layer needs it too"),
         ("serve", "token in stop_ids or", "token == min(stop_ids) or", "should be"),
         ("shared_blocks", "ids[:end] != text[:end]", "set(ids[:end]) != set(text[:end])", "should be"),
         ("speculate", "len(reply) < max_tokens", "len(reply) <= max_tokens", "tokens already"),

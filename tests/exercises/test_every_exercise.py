@@ -1,11 +1,15 @@
 """What must hold for each exercise that any lesson declares."""
 
+import copy
+import inspect
+
 import nbformat
 import numpy as np
 import pytest
 
 from llamalab import exercises
 from llamalab.exercises.checker.catalog import declared
+from llamalab.exercises.checker.judging import outcomes, status_of
 from tools.run_lessons import NOTEBOOKS
 
 ALL = list(declared())
@@ -43,6 +47,36 @@ def test_each_usual_mistake_gets_its_own_hint(lesson, exercise):
     for mistake, hint in exercise.mistakes.items():
         verdict = exercises.check(exercise.name, mistake)
         assert verdict.status == "failed" and verdict.message.startswith(hint), hint
+
+
+def spoiling(solution, index, spoiled):
+    """An answer that gives the right result, and then changes one argument if that is a container."""
+
+    def answer(*arguments):
+        result, argument = copy.deepcopy(solution(*arguments)), arguments[index]
+        if isinstance(argument, np.ndarray):
+            argument[...] = argument == 0
+        elif isinstance(argument, list | dict | set):
+            argument.clear()
+        else:
+            return result
+        spoiled.append(index)
+        return result
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    "exercise",
+    [each for lesson, each in ALL if int(lesson) >= 14 and not inspect.isgeneratorfunction(each.solution)],
+    ids=lambda exercise: exercise.name,
+)
+def test_an_answer_that_spoils_an_argument_fails(exercise):
+    right = outcomes(exercise, exercise.solution)
+    for index, name in enumerate(inspect.signature(exercise.solution).parameters):
+        spoiled = []
+        theirs = outcomes(exercise, spoiling(exercise.solution, index, spoiled))
+        assert status_of(exercise, theirs, right) == ("failed" if spoiled else "passed"), name
 
 
 @each_exercise

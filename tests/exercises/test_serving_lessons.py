@@ -108,7 +108,7 @@ def test_merge_must_leave_its_arguments_alone():
             old[:] = new
         return a
 
-    assert "changed a or b" in refusal("merge", in_place)
+    assert "`*=` change an array in place" in refusal("merge", in_place)
 
 
 @pytest.mark.parametrize("tile", [1, 4, 7, 64])

@@ -8,6 +8,7 @@ import numpy as np
 
 from llamalab._errors import LlamalabError
 from llamalab.course.exercise import Exercise, Function
+from llamalab.course.lessons.refusals import FREE_SLOTS, unchanged
 
 
 def embed_tokens(table: np.ndarray, ids: list[int]) -> np.ndarray:
@@ -59,7 +60,9 @@ def _store_cases() -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
 
 
 def _with_store(function: Function, stored: np.ndarray, new: np.ndarray, start: int) -> Any:
-    returned, end = function(stored, new, start), start + len(new)  # nothing reads the slots after that
+    end = start + len(new)
+    with unchanged({f"stored[{end}:]": stored[end:]}, FREE_SLOTS):
+        returned = function(stored, new, start)
     return {"returned": np.asarray(returned).tolist(), f"stored[:{end}]": stored[:end].tolist()}
 
 

@@ -13,6 +13,7 @@ from llamalab._errors import LlamalabError
 from llamalab.backends import reference
 from llamalab.course.exercise import Exercise, Function
 from llamalab.course.lessons.engine_parts import EMBED_TOKENS, REMEMBER, SPEAK, embed_tokens, remember
+from llamalab.course.lessons.refusals import unchanged
 
 
 def run_block(x: np.ndarray, start: int, w: dict, cache: np.ndarray, my: "Any", see: "Any") -> np.ndarray:
@@ -134,10 +135,13 @@ def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
             raise TurnedLate("Turn the keys before you remember them. Lesson 15 moves them to other slots")
         return toy_parts().attend(q, keys, values)
 
+    def call(ids: list[int], start: int) -> Any:
+        x = embed_tokens(table, ids)
+        with unchanged({"x": x, "w": w}):
+            return function(x, start, w, cache, my, _unseen)
+
     my.remember, my.attend = watched_remember, watched_attend
-    result = feeding.results(
-        lambda ids, start: function(embed_tokens(table, ids), start, w, cache, my, _unseen)
-    )
+    result = feeding.results(call)
     if sum(store.any() for store in cache) > len(written):
         raise Bypassed("It writes to the cache without `my.remember`, which later lessons replace")
     _refuse_slicing(function, feeding)
@@ -179,8 +183,12 @@ def _through_model(function: Function, feeding: Feeding) -> np.ndarray:
             raise Misnamed(f"blk.{i}.out was shown as {shown[-1]!r}")
         return out
 
+    def call(ids: list[int], start: int) -> Any:
+        with unchanged({"ids": ids, "weights": weights}):
+            return function(ids, start, weights, cache, my, note)
+
     my.run_block = watched_block
-    return feeding.results(lambda ids, start: function(ids, start, weights, cache, my, note))
+    return feeding.results(call)
 
 
 def _slipped_block(slip: str, x: Any, start: int, w: dict, cache: np.ndarray, my: Any, see: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from llamalab._errors import LlamalabError, whole_number
 from llamalab.course.exercise import Exercise, Function
+from llamalab.course.lessons.refusals import as_a_mask
 from llamalab.course.lessons.rolling import quantised_exercise, rolling_exercise
 from llamalab.course.simulations import window_mask
 
@@ -17,18 +18,7 @@ def _slipped_mask(slip: str, tokens: int, seen: int, window: int, sinks: int) ->
     window += {"wide": 1, "shared": -sinks}.get(slip, 0)
     past, near, sink = keys <= queries, keys > queries - window, keys < (0 if slip == "no sinks" else sinks)
     mask = {"future": near | sink, "early sinks": past & near | sink}.get(slip, past & (near | sink))
-    return {"inverted": ~mask, "numbers": mask.astype(int)}.get(slip, mask)
-
-
-class NotBoolean(LlamalabError):
-    pass
-
-
-def _boolean_mask(function: Function, *sizes: int) -> Any:
-    mask = function(*sizes)
-    if np.issubdtype(number_type := np.asarray(mask).dtype, np.number):
-        raise NotBoolean(f"The mask holds {number_type} numbers, and it should hold `True` and `False`")
-    return mask
+    return {"inverted": ~mask, "numbers": mask.astype(int), "floats": mask.astype(float)}.get(slip, mask)
 
 
 WINDOW_MASK = Exercise(
@@ -44,12 +34,13 @@ def window_mask(tokens, seen, window, sinks):
         "Recent is `keys > queries - window`. Join arrays with `&` and `|`, each comparison in brackets.",
     ],
     cases=[(2, 6, 2, 1), (4, 4, 2, 0), (6, 6, 3, 2), (1, 9, 3, 2), (3, 3, 8, 4), (3, 7, 1, 0)],
-    observe=_boolean_mask,
+    observe=as_a_mask,
     mistakes={
         partial(_slipped_mask, slip): hint
         for slip, hint in {
             "inverted": "You marked the hidden keys. True means that the query may read the key.",
             "numbers": "Return an array of `bool`. With numbers, `~mask` and `scores[mask]` would go wrong.",
+            "floats": "Return an array of `bool`. With floats, `~mask` and `scores[mask]` raise errors.",
             "wide": "Your window is one too wide. It counts the query's own key.",
             "shared": "The sinks come on top of the window, and do not make it shorter.",
             "no sinks": "The first `sinks` keys stay in sight, however far back they are.",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from llamalab.course.exercise import Exercise, Function
+from llamalab.course.lessons.refusals import as_a_mask
 
 Rows = list[np.ndarray]
 
@@ -47,14 +48,6 @@ def _allowed_cases() -> Iterator[tuple[list[dict[str, int]], int, list[str], int
     yield [{"A": 1}, {"b": 1}], 0, ["A", "a", "Ab", "AB", "<end>"], 4  # upper and lower case differ
     yield [{"a": 1}, {"a": 2}, {"a": 2}], 1, ["a", "b", "<end>"], 2  # the same arrows as the last state
     yield number, 1, ["4", "]", "4", "<end>"], 3  # two tokens have the same text
-
-
-def _as_a_mask(function: Function, *arguments: Any) -> Any:
-    """A list of ids can equal a mask of 0 and 1, and would index the logits quite differently."""
-    answer = function(*arguments)
-    if answer is None or np.asarray(answer).dtype == bool:
-        return answer
-    return f"not booleans: {np.asarray(answer)}"
 
 
 def _allowed_slipped(
@@ -101,7 +94,7 @@ def allowed_tokens(machine, state, pieces, eos):
         "Make an array of the answers. Last of all, set `allowed[eos] = state == len(machine) - 1`.",
     ],
     cases=_allowed_cases,
-    observe=_as_a_mask,
+    observe=as_a_mask,
     mistakes={
         partial(_allowed_slipped, slip): hint
         for slip, hint in {

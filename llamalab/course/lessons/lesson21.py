@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from llamalab.course.exercise import Exercise, Function
+from llamalab.course.lessons.refusals import unchanged
 from llamalab.course.simulations import experts_touched
 
 
@@ -125,7 +126,9 @@ def _with_calls(function: Function, h: np.ndarray, shares: np.ndarray, experts: 
 
         return expert
 
-    out = function(h, shares, [counted(number) for number in range(len(experts))])
+    counted_experts = [counted(number) for number in range(len(experts))]
+    with unchanged({"experts": counted_experts}):
+        out = function(h, shares, counted_experts)
     return None if out is None else (out, calls)
 
 

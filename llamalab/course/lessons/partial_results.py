@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from llamalab._errors import LlamalabError
-from llamalab.course.exercise import Exercise, Function
+from llamalab.course.exercise import Exercise
 from llamalab.course.simulations import online_softmax
 
 Partial = tuple[np.ndarray, np.ndarray, np.ndarray]  # running max, running sum, accumulator
@@ -87,18 +86,6 @@ def _merge_cases() -> Iterator[tuple[Partial, Partial]]:
         yield part(bests[0], [1.5, 2, 1], mixes[0]), part(bests[1], [1.25, 3, 2], mixes[1])
 
 
-class ChangedInPlace(LlamalabError):
-    pass
-
-
-def _merged(function: Function, a: Partial, b: Partial) -> Any:
-    before = np.hstack([*a, *b])
-    result = function(a, b)
-    if not np.array_equal(before, np.hstack([*a, *b])):
-        raise ChangedInPlace("It changed a or b, which the caller may merge again. Use `*`, and not `*=`")
-    return result
-
-
 MERGE = Exercise(
     solution=merge,
     starter='''
@@ -112,7 +99,6 @@ def merge(a, b):
         "Multiply a side's sum and its accumulator by that factor. Then add the two sides.",
     ],
     cases=_merge_cases,
-    observe=_merged,
     mistakes={
         partial(slipped_merge, slip): hint
         for slip, hint in {

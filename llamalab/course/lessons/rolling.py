@@ -11,6 +11,7 @@ import numpy as np
 from llamalab._errors import LlamalabError
 from llamalab.course.exercise import Exercise, Function
 from llamalab.course.lessons.engine_parts import remember
+from llamalab.course.lessons.refusals import FREE_SLOTS, unchanged
 
 
 def remember_rolling(store: "Any", new: np.ndarray, start: int, my: "Any") -> np.ndarray:
@@ -32,7 +33,7 @@ class ToyStore:
     """What the lesson calls a Store, for rows of any shape."""
 
     def __init__(self, slots: int, sinks: int, shape: tuple[int, ...], number_type: Any = np.float32) -> None:
-        self.rows = np.zeros((slots, *shape), number_type)
+        self.rows = np.full((slots, *shape), -1, number_type)  # not 0, so that clearing a slot shows
         self.slots, self.sinks, self.held = slots, sinks, 0
 
     def __len__(self) -> int:
@@ -88,7 +89,10 @@ def rolling_exercise(evict: Function) -> Exercise:
         my = SimpleNamespace(evict=evict, remember=remember)
         returned: Any = None
         for new, start in arrivals.calls(np.arange(1, 30, dtype=np.float32).reshape(-1, 1, 1)):
-            if (returned := function(store, new, start, my)) is None:
+            end = store.held + len(new)
+            with unchanged({"new": new}), unchanged({f"store.rows[{end}:]": store.rows[end:]}, FREE_SLOTS):
+                returned = function(store, new, start, my)
+            if returned is None:
                 return None
         if len(store.rows) != store.slots:
             raise Resized("`store.rows` must keep all its slots. Write into a slice of it")
@@ -147,7 +151,9 @@ def quantised_exercise(evict: Function, quantise_cache: Function) -> Exercise:
         scales = ToyStore(arrivals.slots, arrivals.sinks, (2, 1))
         store, returned = SimpleNamespace(codes=codes, scales=scales, bits=arrivals.bits), None
         for new, start in arrivals.calls(np.random.default_rng(15).standard_normal((20, 2, 3), np.float32)):
-            if (returned := function(store, new, start, my)) is None:
+            with unchanged({"new": new}):
+                returned = function(store, new, start, my)
+            if returned is None:
                 return None
         if isinstance(returned, tuple):
             return "a tuple, where one array of codes times scales is needed"

@@ -10,6 +10,7 @@ import numpy as np
 from llamalab._errors import LlamalabError
 from llamalab.course.exercise import Exercise, Function
 from llamalab.course.lessons.lesson14 import toy_parts
+from llamalab.course.lessons.refusals import unchanged
 from llamalab.generation.scheduler import schedule
 
 
@@ -73,9 +74,8 @@ def _through_batch(function: Function, case: Batch) -> Any:
         batch.append(([7] * tokens, start, Layers(tuple(map(OpaqueStore, stores)) for stores in layers)))
     my = SimpleNamespace(**vars(toy))
     my.remember = lambda store, new, start: toy.remember(store.rows, new, start)
-    result = function(q, k, v, batch, case.layer, my)
-    if len(batch) != len(case.requests):
-        raise BrokenRule("leave the batch as it is, since the next layer needs it too")
+    with unchanged({"q": q, "k": k, "v": v}), unchanged({"batch": batch}, "The next layer needs it too"):
+        result = function(q, k, v, batch, case.layer, my)
     if not isinstance(result, np.ndarray):
         return result and f"a {type(result).__name__}, and not one array"
     return result, stored

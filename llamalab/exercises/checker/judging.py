@@ -145,7 +145,8 @@ def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome, none_can_be_r
         return f"{given} raised `{type(theirs.error).__name__}: {theirs.error}`."
     if changed := theirs.changed - right.changed:
         which = f" number {min(changed) + 1}" if len(theirs.arguments) > 1 else ""
-        return f"{given} changed its argument{which}, which the caller still needs. Work on a copy."
+        advice = "Work on a copy. Operators such as `+=` and `*=` change an array in place."
+        return f"{given} changed its argument{which}, which the caller still needs. {advice}"
     if _works_in_place(right) and not _works_in_place(theirs):
         return f"{given} left its arguments as they were, and it should work in place."
     if theirs.value is None and not none_can_be_right:
