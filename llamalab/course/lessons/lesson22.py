@@ -222,6 +222,8 @@ def _block_slipped(slip: str, block: bytes) -> np.ndarray:
     positive = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     if slip == "no subnormals":
         positive[:2] = 0.5, 0.75
+    if slip == "flushed":
+        positive[1] = 0
     if slip == "no bias":
         positive[2:] *= 2
     wrong_levels = {
@@ -241,6 +243,7 @@ def _block_slipped(slip: str, block: bytes) -> np.ndarray:
         "no scale": 1,
         "the example's": 0.5,
         "wrapped": 2.0 ** ((block[0] - 127) % 256),
+        "signed byte": 2.0 ** (int.from_bytes(block[:1], "little", signed=True) - 127),
         "raw exponent": 2.0 ** block[0],
         "halved": 2.0 ** (block[0] - 128),
     }
@@ -268,6 +271,7 @@ def decode_mxfp4(block):
             "neighbours": "A byte's two codes are not neighbours. Byte `i` has the weights `i` and `i + 16`.",
             "high first": "The halves are swapped. The low nibbles hold the first 16 weights.",
             "no subnormals": "An exponent of 0 has its own formula, `mantissa / 2`.",
+            "flushed": "An exponent of 0 does not always mean zero. The value is `mantissa / 2`.",
             "no bias": "The levels from 1 up are twice the right size. Use the power `exponent - 1`.",
             "integers": "You read the codes as Q4_0's, `code - 8`. Here each code is a small float.",
             "no sign": "No weight comes out negative. The top bit of each code is its sign.",
@@ -280,6 +284,7 @@ def decode_mxfp4(block):
             "the example's": "Your scale is always 0.5. Work it out from the block's first byte.",
             "wrapped": "The scale is huge, because a `uint8` cannot go below 0. Convert the byte with `int`.",
             "integer power": "NumPy cannot raise an integer to a negative power. Write `2.0 **`, not `2 **`.",
+            "signed byte": "You read the first byte as signed. It runs from 0 to 255: use `block[0]`.",
             "raw exponent": "The scale is huge. Subtract 127 from the first byte.",
             "halved": "Every weight is half its size. Subtract 127 from the first byte, not 128.",
         }.items()
