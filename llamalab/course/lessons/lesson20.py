@@ -21,6 +21,8 @@ def _slipped_norm(slip: str, x: np.ndarray, weight: np.ndarray, bias: np.ndarray
     variance = np.mean((x if slip == "uncentred" else centred) ** 2, axis=axis, keepdims=True)
     if slip == "sample":
         variance = x.var(axis=-1, keepdims=True, ddof=1)
+    if slip == "one mean":
+        centred, variance = x - x.mean(), x.var(axis=-1, keepdims=True)
     if slip == "one variance":
         variance = x.var()
     divisors = {"outside": np.sqrt(variance) + eps, "no eps": np.sqrt(variance), "no root": variance + eps}
@@ -57,8 +59,9 @@ def layernorm(x, weight, bias, eps):
         partial(_slipped_norm, slip): hint
         for slip, hint in {
             "rms": "That is RMSNorm with a bias. Subtract each row's mean first.",
-            "uncentred": "You divided by the size of the row as it came. Square it after centring it.",
+            "uncentred": "You squared the original row. For the variance, subtract the mean before squaring.",
             "whole": "All the tokens share one mean. With `axis=-1, keepdims=True`, each has its own.",
+            "one mean": "All the tokens share one mean. Use `axis=-1, keepdims=True` for it too.",
             "one variance": "All the tokens share one variance. Use `axis=-1, keepdims=True` for it too.",
             "two roots": "`std` is already the square root of the variance. Use `var`.",
             "columns": "You normalised each column over the tokens. A token's row is the last axis.",
