@@ -91,6 +91,7 @@ def test_another_right_answer_passes(name, answer):
         ("0", "overflowed"),
         ("scores.max()", "largest score of all"),
         ("scores.mean(axis=-1, keepdims=True)", "row's mean"),
+        ("scores.min(axis=-1, keepdims=True)", "smallest score"),
     ],
 )
 def test_a_router_with_an_unsafe_softmax_is_told_so(shift, words):
@@ -102,7 +103,7 @@ def f(scores, k):
     assert words in exercises.check("route", typed(answer)).message
 
 
-@pytest.mark.parametrize("low", [0, -100])
+@pytest.mark.parametrize("low", [0, -100, -10_000])
 def test_a_router_that_masks_with_a_finite_score_is_told_to_use_infinity(low):
     answer = f"""
 def f(scores, k):
@@ -122,6 +123,11 @@ def test_a_rounded_number_of_experts_fails(places):
 @pytest.mark.parametrize("shift", ["row[best].min()", "row[best].mean()", "max(row.max(), 0)"])
 def test_a_router_must_subtract_the_largest_of_the_chosen_scores(shift):
     answer = ROW_BY_ROW.replace("row.max()", shift).replace("np.float32", "float")
+    assert exercises.check("route", typed(answer)).status == "failed"
+
+
+def test_a_wider_float_does_not_replace_subtracting_the_largest_score():
+    answer = ROW_BY_ROW.replace("row[best] - row.max()", "row[best].astype(np.longdouble)")
     assert exercises.check("route", typed(answer)).status == "failed"
 
 

@@ -25,7 +25,8 @@ def _slipped_route(slip: str, scores: np.ndarray, k: int) -> np.ndarray:
     if slip == "zeroed":
         scores, kept = scores * kept, np.ones_like(kept)
     largest = scores.max(axis=None if "one max" in slip else -1, keepdims=True)
-    shift = scores.mean(axis=-1, keepdims=True) if slip == "mean" else largest
+    shifts = {"mean": scores.mean(axis=-1, keepdims=True), "min": scores.min(axis=-1, keepdims=True)}
+    shift = shifts.get(slip, largest)
     odds = np.exp(scores if "overflow" in slip else scores - shift)
     if slip == "unscaled":
         return odds / odds.sum(axis=-1, keepdims=True) * kept
@@ -44,6 +45,7 @@ def _route_cases() -> Iterator[tuple[np.ndarray, int]]:
     yield scores + np.array([[1000], [0], [0]]), 3  # one token's scores dwarf the others'
     yield np.array([[-3000.0, 2000, -1000, 2001]]), 2  # only the largest is safe to subtract
     yield np.array([[-3000.0, 2000, -1000, 2001]]), 3  # even among the chosen scores
+    yield np.array([[-100_002.0, -100_000, -100_001]]), 2  # lower than a mask such as -10_000
 
 
 ROUTE = Exercise(
@@ -73,6 +75,7 @@ def route(scores, k):
             "one max": "You subtracted the largest score of all, so a low row became 0 / 0. Use each row's.",
             "masked one max": "Subtract each row's own largest score, and not the largest score of all.",
             "mean": "A score far above its row's mean still overflows `exp`. Subtract the row's largest.",
+            "min": "Subtracting the row's smallest score makes `exp` overflow. Subtract its largest.",
         }.items()
     },
     atol=1e-6,
