@@ -118,6 +118,7 @@ def test_another_right_answer_passes(name, answer):
     [
         ("lookup", lambda ids, n, most: []),
         ("lookup", lambda ids, n, most: [] if len(ids) < 2 * n else lookup(ids, n, most)),
+        ("lookup", lambda ids, n, most: [] if len(ids) < most else lookup(ids, n, most)),
         ("lookup", by_joining_digits),
         ("lookup", by_searching_numerals),
         ("lookup", with_negative_indices),
@@ -204,6 +205,13 @@ def test_a_loop_that_moves_start_past_every_new_token_is_told_so():
         ("speculate", "[reply[-1]]", "verify(logits[len(unread) - 1 :], guesses)[-1:]", "called twice"),
         ("speculate", "< max_tokens:", "< max_tokens and unread[-1] not in stop_ids:", "It should be"),
         ("speculate", "token in stop_ids", "stop_ids & {*ids, token}", "It should be"),
+        ("speculate", "unread + guesses", "unread + draft(ids + reply)", "draft was called twice"),
+        (
+            "lookup",
+            "ids[end - n : end] == ids[-n:]",
+            "all(a is b for a, b in zip(ids[end - n : end], ids[-n:]))",
+            "not with `is`",
+        ),
         ("accept_or_resample", "not missing.any()", "missing.sum() < 1e-3", "It should be"),
     ],
 )
@@ -211,6 +219,12 @@ def test_a_slip_in_speculation_fails(name, old, new, words):
     source = repr(exercises.solution(name)).replace(old, new)
     verdict = exercises.check(name, defined(source, name))
     assert verdict.status == "failed" and words in verdict.message
+
+
+def test_a_loop_may_name_the_arguments_of_step():
+    source = repr(exercises.solution("speculate"))
+    source = source.replace("step(unread + guesses, start)", "step(ids=unread + guesses, start=start)")
+    assert "ids=" in source and exercises.check("speculate", defined(source, "speculate"))
 
 
 def test_a_lookup_that_always_compares_two_ids_is_not_told_that_it_returns_the_match():

@@ -37,6 +37,8 @@ def _lookup_cases() -> Iterator[tuple[list[int], int, int]]:
     yield [7, 3, 7, 7], 2, 2  # a negative index would join the list's end to its start
     yield [5, 6, 7, 5, 6], 2, 0
     yield [5, 6, 7, *[0] * 130, 5, 6], 2, 1  # the match is far back
+    yield [7, 8, 7], 1, 5  # `most` is more than the list's length
+    yield [5000 + token for token in (1, 2, 3, 1, 2)], 2, 1  # large ids, which `is` cannot compare
 
 
 def _lookup_slipped(slip: str, ids: list[int], n: int, most: int) -> list[int]:
@@ -44,7 +46,9 @@ def _lookup_slipped(slip: str, ids: list[int], n: int, most: int) -> list[int]:
     last = {"itself": len(ids), "no overlap": len(ids) - n}.get(slip, len(ids) - 1)
     ends = [end for end in range(n + (slip == "start"), last + 1) if ids[end - n : end] == ids[-n:]]
     ends = [end for end in ends if slip != "too few" or end + most <= len(ids)]
-    if not ends:
+    if slip == "is":
+        ends = [end for end in ends if ids[end - 1] is ids[-1]]
+    if not ends or (slip == "short list" and len(ids) < most):
         return _lookup_slipped(slip, ids, n - 1, most) if slip == "shorter" and n > 1 else []
     start = ends[0 if slip == "earliest" else -1] - n * (slip == "match")
     if slip == "before the ending":
@@ -72,6 +76,8 @@ def lookup(ids, n, most):
                 "no overlap": "You miss a match that overlaps the ending. One id after it is enough.",
                 "itself": "You never guess: the ending matches itself, and nothing follows it. Look earlier.",
                 "earliest": "You took the earliest match. Take the latest.",
+                "is": "You miss a match of large ids. Compare them with `==`, and not with `is`.",
+                "short list": "A list with fewer than `most` ids can still have a match.",
                 "match": "Your guesses begin with the match itself. Return what follows it.",
                 "no limit": "You return all that follows the match. Stop after `most` ids.",
                 "one token": "You compare too few ids. All of the last `n` must match.",
@@ -134,38 +140,46 @@ class SpareRound(LlamalabError):
     pass
 
 
+class DraftedTwice(LlamalabError):
+    pass
+
+
 class VerifiedTwice(LlamalabError):
     pass
 
 
 def _speculated(
-    function: Function, step: ToyStep, ids: list[int], draft: ToyDraft, stop_ids: set, max_tokens: int
+    function: Function, step: ToyStep, prompt: list[int], draft: ToyDraft, stop_ids: set, max_tokens: int
 ) -> Any:
     """The toy model prefers 9 - t to its real next token t, so only `verify` can tell what that is."""
     passes: list[int] = []  # how many tokens each pass was fed
     texts: list[list[int]] = []
+    drafted: set[int] = set()  # how many passes there had been at each call of the draft
     verified: set[int] = set()  # the numbers of the passes that verify has seen
 
     def watched_draft(text: list[int]) -> list[int]:
-        if list(text[: len(ids)]) != ids:
+        if list(text[: len(prompt)]) != prompt:
             raise StaleText("the draft needs the prompt and the whole reply so far")
         if passes and texts[-1:] == [list(text)]:
+            if len(passes) in drafted:
+                raise DraftedTwice("the draft was called twice in a round. Keep its first answer")
             raise StaleText(
                 "the draft got the same text twice. Call it once in each round, with the prompt and the "
                 "reply so far. Also end the loop at a stop token"
             )
+        drafted.add(len(passes))
         texts.append(list(text))
         return draft(text)
 
-    def counted_step(fed: list[int], start: int) -> np.ndarray:
+    def counted_step(ids: list[int], start: int) -> np.ndarray:
         if texts:  # the draft's latest text shows how far the reply had come before this round
-            so_far = texts[-1][len(ids) :]
+            so_far = texts[-1][len(prompt) :]
             if not stop_ids.isdisjoint(so_far):
                 raise SpareRound("the loop ran another round after a token that is in stop_ids")
             if so_far and len(so_far) >= max_tokens:
                 raise SpareRound("the loop ran another round when the reply had max_tokens tokens already")
-        passes.append(len(fed))
-        return step(fed, start)[:, ::-1]
+        passes.append(len(ids))
+        return step(ids, start)[:, ::-1]
 
     def verify(rows: np.ndarray, guesses: list[int]) -> list[int]:
         if np.shape(rows) != (len(guesses) + 1, 10):
@@ -177,16 +191,16 @@ def _speculated(
         accepted = next((i for i, guess in enumerate(guesses) if guess != choices[i]), len(guesses))
         return choices[: accepted + 1]
 
-    if (reply := function(counted_step, ids, watched_draft, verify, stop_ids, max_tokens)) is None:
+    if (reply := function(counted_step, prompt, watched_draft, verify, stop_ids, max_tokens)) is None:
         return None
     gain = 1 + (draft.guesses if draft.wrong is None else draft.wrong)  # the tokens of one round
     chosen = min(len(reply) + 1, max_tokens)  # a shorter reply has chosen a stop token too
     rounds = max(1, math.ceil(chosen / gain))
-    prefills = int(bool(passes) and passes[0] <= len(ids))  # the prompt may have a pass of its own
+    prefills = int(bool(passes) and passes[0] <= len(prompt))  # the prompt may have a pass of its own
     return {
         "reply": reply,
         "needless passes": len(passes) > rounds + prefills,
-        "fed tokens again": step.fed > len(ids) + len(passes) * (draft.guesses + 1),
+        "fed tokens again": step.fed > len(prompt) + len(passes) * (draft.guesses + 1),
     }
 
 
@@ -203,6 +217,8 @@ def _slipped_speculation(
         logits = step(unread + guesses, start)
         rows = logits if slip == "all rows" else logits[len(unread) - 1 :]
         new = verify(rows[:, ::-1] if slip == "no verify" else rows, guesses)
+        if slip == "later stop" and (stops := [token for token in stop_ids if token in new]):
+            return (reply + new[: new.index(stops[0])])[:max_tokens]
         for index, token in enumerate(new):
             if token in stop_ids and (slip != "last only" or index == len(new) - 1):
                 if slip == "long at a stop":
@@ -260,6 +276,7 @@ def speculate(step, ids, draft, verify, stop_ids, max_tokens):
             "last only": "You miss a stop token. Look for each token of a round in `stop_ids`.",
             "guessed stop": "You stop at a guess. Only a token that `verify` returns can end the reply.",
             "keeps stop": "The stop token is no part of the reply.",
+            "later stop": "A round can give two stop tokens. End the reply before the earlier one.",
             "long": "The last round can take the reply past `max_tokens`. Cut it there.",
             "long at a stop": "A stop token may come after the limit. Cut that reply at `max_tokens` too.",
         }.items()
