@@ -114,7 +114,8 @@ class SteeringSlider(PromptedFigure):
         if plain and steered:
             own, other = (np.mean([token["loss"] for token in reply]) for reply in (plain, steered))
             caption = (
-                f"To the unsteered model, its own reply has a loss of {own:.2f}, and this one {other:.2f}."
+                f"The unsteered model gives its own reply a loss of {own:.2f}, "
+                f"and the steered reply a loss of {other:.2f}."
             )
         else:
             caption = "An empty reply has no loss, so there is nothing to compare."

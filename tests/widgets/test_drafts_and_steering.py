@@ -177,7 +177,7 @@ def test_the_slider_in_a_browser(model, vector, saved):
     wanted, plain = steered(model, vector, -3), model.generate(PROMPT, **SHORT)
     assert wanted.ids != plain.ids
     loss = -model.log_probs(wanted.ids, prefix=PROMPT).mean()
-    expect(page.locator(".caption")).to_contain_text(f"this one {loss:.2f}")
+    expect(page.locator(".caption")).to_contain_text(f"the steered reply a loss of {loss:.2f}")
     assert [page.locator(part).text_content() for part in (".plain", ".steered")] == [plain.text, wanted.text]
     point_at(page.locator(".steered span:visible").first)
     expect(page.locator(".readout")).to_contain_text("with the vector")

@@ -18,7 +18,7 @@ def three_ways_to_steer(sketch: Sketch) -> None:
     ways = [
         (36, "1. Mask the logits", "a guarantee of form", "orange", (38.5, 3.5)),
         (18, "2. Add a vector", "a change of meaning", "green", (19.75, 3.5)),
-        (0, "3. Edit a matrix", "that change, in a file", "purple", early.bottom),
+        (0, "3. Edit a matrix", "a change saved in a file", "purple", early.bottom),
     ]
     for left, title, note, color, tip in ways:
         box = sketch.box(left, 8.5, 15, 4.4, title, note, color=color)
