@@ -81,7 +81,7 @@ def gated_deltanet(sketch: Sketch) -> None:
     unit = _large_box(sketch, 0, 13.8, 16, 2.8, "L2 norm", "", color="orange")
     dials = _large_box(sketch, 26, 4.6, 17, 4.2, "× two matrices", "results from 0 to 1", color="blue")
     gate = _large_box(sketch, 45, 4.6, 11, 2.8, "× a matrix", "", color="blue")
-    rule = _large_box(sketch, 0, 19.6, 43, 4.2, "Delta rule", "your function, in each head", color="green")
+    rule = _large_box(sketch, 0, 19.6, 43, 4.2, "Delta rule", "your function, in each head", color="purple")
     out = _large_box(sketch, 0, 25.6, 56, 2.8, "RMSNorm, the gate, and × a matrix", "", color="blue")
     arrows = [
         (12, norm, qkv, ""), (12, qkv, convolution, ""), (8, convolution, unit, ""), (34.5, norm, dials, ""),
