@@ -15,6 +15,10 @@ Arguments = tuple[Any, ...]
 Cases = Sequence[Arguments] | Callable[[], Iterable[Arguments]]
 
 
+class Description(str):
+    """Words that an `observe` returns in place of a wrong result. The message does not quote them."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Exercise:
     """A function for learners to write. An answer passes if it does what `solution` does, on every case."""

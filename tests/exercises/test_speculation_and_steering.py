@@ -179,6 +179,13 @@ def test_a_slip_in_the_allowed_tokens_fails(old, new, words):
     assert verdict.status == "failed" and words in verdict.message
 
 
+@pytest.mark.parametrize(("kind", "start"), [(int, "[1, 1, 1, 0,"), (float, "[1.0, 1.0, 1.0, 0.0,")])
+def test_a_mask_of_numbers_is_not_reported_as_a_string(kind, start):
+    verdict = exercises.check("allowed_tokens", lambda *case: allowed_tokens(*case).astype(kind))
+    assert "dtype=bool" in verdict.message
+    assert f"your function gave values that are not booleans: `{start}" in verdict.message
+
+
 def test_finding_a_tokens_id_by_its_text_fails():
     def answer(machine, state, pieces, eos):
         allowed = np.zeros(len(pieces), dtype=bool)

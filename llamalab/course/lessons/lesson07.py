@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from llamalab import rope
-from llamalab.course.exercise import Exercise
+from llamalab.course.exercise import Description, Exercise
 
 Tables = tuple[np.ndarray, np.ndarray]
 
@@ -41,7 +41,7 @@ def _drift_named(function: Callable[..., Any], context: int, size: int, theta: f
     except (TypeError, ValueError):
         return tables
     drifts = error[:2].max() <= 2e-6 < error.max() < 0.02
-    return "tables that drift at far positions" if drifts else tables
+    return Description("tables that drift at far positions") if drifts else tables
 
 
 ROPE_TABLES = Exercise(

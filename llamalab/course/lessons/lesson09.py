@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from llamalab.course.exercise import Exercise
+from llamalab.course.exercise import Description, Exercise
 from llamalab.course.lessons.borrowing import words_in
 
 Shapes = dict[str, tuple[int, ...]]
@@ -45,7 +45,7 @@ def _by_hand(function: Callable[[int], Any], bits: int) -> Any:
     value, words = function(bits), set(words_in(function, getattr(function, "__globals__", {}), set()))
     reads_bytes = words & {"view", "frombuffer", "unpack", "unpack_from"}
     as_half = {word.lstrip("<>=!@") for word in words} & {"float16", "half", "f2", "e"}
-    return "a library's answer" if reads_bytes and as_half else value
+    return Description("a library's answer") if reads_bytes and as_half else value
 
 
 DECODE_HALF = Exercise(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from llamalab.course.exercise import Exercise
+from llamalab.course.exercise import Description, Exercise
 from llamalab.course.lessons.borrowing import refuse_borrowed
 
 
@@ -41,10 +41,10 @@ def _block_read(function: Callable[..., Any], weights: np.ndarray) -> Any:
     if not isinstance(block, bytes | bytearray | np.ndarray):
         return block
     if len(block := bytes(block)) != 34:
-        return f"{len(block)} bytes"
+        return Description(f"{len(block)} bytes, where a block has 34")
     scale, codes = float(np.frombuffer(block, "<f2", 1)[0]), np.frombuffer(block, np.int8, offset=2)
     if not (scale * codes).any():  # for weights that are all 0, any such block will do
-        return "a block that unpacks to zeros" if weights.any() else (0.0, np.zeros_like(codes))
+        return Description("a block that unpacks to zeros") if weights.any() else (0.0, np.zeros_like(codes))
     return scale, codes
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from llamalab.course.exercise import Exercise, Function
+from llamalab.course.exercise import Description, Exercise, Function
 from llamalab.course.lessons.serving import ATTEND_EACH, SERVE
 from llamalab.course.simulations import allocate
 from llamalab.generation.scheduler import schedule
@@ -168,7 +168,7 @@ def _gather_cases() -> Iterator[tuple[np.ndarray, list[int], int]]:
 def _one_array(function: Function, *arguments: Any) -> Any:
     """A list of the right rows would compare as equal, but the engine's `attend` cannot use one."""
     result = function(*arguments)
-    return "a list, and not one array" if isinstance(result, list) else result
+    return Description("a list, and not one array") if isinstance(result, list) else result
 
 
 PAGED_GATHER = Exercise(

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from llamalab._errors import LlamalabError
-from llamalab.course.exercise import Function
+from llamalab._errors import LlamalabError, brief
+from llamalab.course.exercise import Description, Function
 
 STILL_NEEDED = (
     "That belongs to the caller, who may use it again or compare it with the reference. "
@@ -49,4 +49,4 @@ def as_a_mask(function: Function, *arguments: Any) -> Any:
     answer = function(*arguments)
     if answer is None or np.asarray(answer).dtype == bool:
         return answer
-    return f"not booleans: {np.asarray(answer).tolist()}"
+    return Description(f"values that are not booleans: `{brief(np.asarray(answer).tolist(), 120)}`")

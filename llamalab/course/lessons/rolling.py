@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from llamalab._errors import LlamalabError
-from llamalab.course.exercise import Exercise, Function
+from llamalab.course.exercise import Description, Exercise, Function
 from llamalab.course.lessons.engine_parts import remember
 from llamalab.course.lessons.refusals import FREE_SLOTS, unchanged
 
@@ -97,7 +97,7 @@ def rolling_exercise(evict: Function) -> Exercise:
         if len(store.rows) != store.slots:
             raise Resized("`store.rows` must keep all its slots. Write into a slice of it")
         if np.shape(returned)[1:] != (1, 1):
-            return f"an array of the shape {np.shape(returned)}"
+            return Description(f"an array of the shape {np.shape(returned)}")
         stored = store.rows[: store.held]
         return {"returned": np.ravel(returned).tolist(), "rows[:held]": stored.ravel().tolist()}
 
@@ -156,7 +156,7 @@ def quantised_exercise(evict: Function, quantise_cache: Function) -> Exercise:
             if returned is None:
                 return None
         if isinstance(returned, tuple):
-            return "a tuple, where one array of codes times scales is needed"
+            return Description("a tuple, where one array of codes times scales is needed")
         return np.array(returned), codes.rows[: codes.held], scales.rows[: scales.held]
 
     return Exercise(

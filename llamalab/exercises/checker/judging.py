@@ -15,7 +15,7 @@ import numpy as np
 
 from llamalab._browser import NotInBrowser, missing_need
 from llamalab._errors import LlamalabError, brief
-from llamalab.course.exercise import Arguments, Exercise, Function, Status
+from llamalab.course.exercise import Arguments, Description, Exercise, Function, Status
 from llamalab.exercises.checker.comparing import plain, same
 
 
@@ -155,6 +155,8 @@ def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome, none_can_be_r
     if None not in shapes and shapes[0] != shapes[1]:
         return f"{given} gave the shape `{shapes[0]}`, and it should be `{shapes[1]}`."
     gave, wanted = _shown(theirs.value), _shown(right.value)
+    if isinstance(theirs.value, Description):
+        return f"{given} gave {theirs.value}. The right result is `{wanted}`."
     where = _first_difference(exercise, theirs.value, right.value) if "..." in gave + wanted else ""
     return f"{given} {exercise.observed} `{gave}`. It should be `{wanted}`.{where}"
 
