@@ -203,7 +203,7 @@ PART_TWO = [
     Lesson(
         number="17",
         title="Many at once",
-        question="Why does a second user cost so little?",
+        question="Why do more users cost so little?",
         outcome="Write a serving loop for their engine, page its caches and share their prefixes",
         minutes=180,
         builds_on=["06", "11", "14"],

@@ -110,8 +110,8 @@ class BatchTimeline(MovingFigure):
                 {k: each[k] for k in ("policy", "seats", "throughput", "latency")} for each in runs.values()
             ],
             "caption": f"Simulated: {run['passes']:,} passes in {run['seconds']:.2f} s, or "
-            f"{run['throughput']:,.0f} tokens/s. The first token takes {first:.2f} s on average, and the "
-            f"longest wait for another is {1000 * run['longest']:,.0f} ms.",
+            f"{run['throughput']:,.0f} tokens/s. The mean time to first token is {first:.2f} s. "
+            f"The longest gap between two tokens is {1000 * run['longest']:,.0f} ms.",
         }
 
 

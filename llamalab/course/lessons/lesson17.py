@@ -37,7 +37,7 @@ SCHEDULE = Exercise(
     solution=schedule,
     starter='''
 def schedule(running, waiting, max_seqs, max_tokens):
-    """Two of {request: number of unread tokens} -> {request: number to read now}."""
+    """running, waiting: {request: number unread} -> {request: number to read now}."""
     raise NotImplementedError
 ''',
     hints=[
