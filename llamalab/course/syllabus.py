@@ -194,7 +194,7 @@ PART_TWO = [
     Lesson(
         number="16",
         title="Flash attention",
-        question="Must the scores ever exist?",
+        question="Must all the scores exist at once?",
         outcome="Give their engine exact attention in tiles, and say what that saves and what it does not",
         minutes=120,
         builds_on=["06", "11", "14"],

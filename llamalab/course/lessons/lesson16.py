@@ -191,8 +191,8 @@ def tiled_attention(q, k, v, tile):
         "tiles too.",
         _with_whole_tiles_only: "It fails when the last tile is smaller than the others. Take the size of "
         "the mask from that tile's scores.",
-        _query_by_query: "The numbers are right, but too few queries share each fetch of the keys. Take "
-        "`tile` queries at a time.",
+        _query_by_query: "The numbers are right, but your tiles are too small. Take "
+        "`tile` queries at a time, so that they share each fetch of the keys.",
     },
 )
 

@@ -94,19 +94,17 @@ def split_mlp(w, devices):
     mistakes={
         partial(_slipped_mlp, slip): hint
         for slip, hint in {
-            "outputs": (
-                "A device has only some of the hidden numbers, so cut `ffn_down` by its inputs: axis 1."
-            ),
+            "outputs": "A device has only a part of `hidden`, so cut `ffn_down` by its inputs: axis 1.",
             "swapped": (
                 "The axes are swapped. A matrix is stored as (outputs, inputs), so outputs are axis 0."
             ),
-            "whole": "Cut `ffn_down` too. A device needs only the inputs that match its own hidden numbers.",
+            "whole": "Cut `ffn_down` too. A device needs only the inputs that match its part of `hidden`.",
             "remainder": (
                 "The hidden size need not divide evenly, and you dropped the rest. Use `np.array_split`."
             ),
             "even": "`np.split` needs equal parts. `np.array_split` lets the first parts be one larger.",
             "rounded up": "The parts may differ in size by at most one. Use `np.array_split`.",
-            "interleaved": "Give each device neighbouring hidden numbers, as `np.array_split` does.",
+            "interleaved": "Give each device neighbouring components of `hidden`, as `np.array_split` does.",
             "transposed": "Your parts of `ffn_down` are transposed. Keep them as (outputs, inputs).",
             "exchanged": "The parts of `ffn_gate` and `ffn_up` are under each other's names.",
             "one dict": "Every device has the last device's parts. Make a new dict for each one.",

@@ -61,6 +61,8 @@ class CountedKeys(np.ndarray):
         scores = product()
         if keys and scores.size > TILE * TILE:
             raise TooManyScores(f"It makes {scores.size:,} scores at once, and a tile has {TILE * TILE:,}")
+        if keys and scores.size < TILE // 2:  # count it as a whole tile, so that tiny tiles are refused soon
+            self.fetched[0] += TILE - keys
         return scores
 
 
