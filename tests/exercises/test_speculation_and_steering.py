@@ -8,8 +8,10 @@ import pytest
 import regex
 
 from llamalab import exercises
-from llamalab.course.lessons.lesson18 import accept_or_resample, expected_gain, lookup
+from llamalab.course.lessons.lesson18 import accept_or_resample, expected_gain
 from llamalab.course.lessons.lesson19 import allowed_tokens, steering_vector
+from llamalab.course.lessons.prompt_lookup import lookup
+from llamalab.course.lessons.speculation_loop import speculate
 from tests.exercises.test_every_exercise import defined
 from tests.exercises.test_kernel_lessons import typed
 
@@ -123,7 +125,14 @@ def test_another_right_answer_passes(name, answer):
         ("lookup", by_searching_numerals),
         ("lookup", with_negative_indices),
         ("lookup", lambda ids, n, most: lookup(ids[-100:], n, most)),
+        ("lookup", lambda ids, n, most: lookup(ids[-256:], n, most)),
         ("lookup", lambda ids, n, most: lookup(ids, n, max(most, 1))),
+        ("lookup", lambda ids, n, most: lookup(ids, n, min(most, 16))),
+        ("lookup", lambda ids, n, most: lookup(ids, min(n, 3), most)),
+        ("lookup", lambda ids, n, most: lookup(ids, min(n, 8), most)),
+        ("lookup", lambda ids, n, most: [token for token in lookup(ids, n, most) if token]),
+        ("lookup", lambda ids, n, most: list(dict.fromkeys(lookup(ids, n, most)))),
+        ("lookup", lambda ids, n, most: lookup([token % 2**15 for token in ids], n, most)),
         (
             "accept_or_resample",
             lambda target, draft, guess: (0, target),
@@ -209,6 +218,15 @@ def test_a_loop_that_moves_start_past_every_new_token_is_told_so():
     [
         ("speculate", "draft(ids + reply)", "draft(ids + reply)[:4]", "'needless passes': True"),
         ("speculate", "draft(ids + reply)", "draft(ids + reply)[:8]", "'needless passes': True"),
+        ("speculate", "draft(ids + reply)", "draft(ids + reply) if not reply or guesses else []", "passes"),
+        ("speculate", "draft(ids + reply)", "draft(ids + reply)[: len(guesses) if reply else 99]", "passes"),
+        ("speculate", "token in stop_ids", "token in stop_ids and len(reply) < 8", "stop_ids"),
+        ("speculate", "token in stop_ids", "token in (stop_ids or {0})", "It should be"),
+        ("speculate", "token in stop_ids", "token in sorted(stop_ids)[:2]", "stop_ids"),
+        ("speculate", "token in stop_ids", "token in stop_ids and reply", "stop_ids"),
+        ("speculate", "token in stop_ids", "token in stop_ids and token", "stop_ids"),
+        ("speculate", "len(reply) < max_tokens", "len(reply) < min(max_tokens, 32)", "It should be"),
+        ("speculate", "draft(ids + reply)", "draft(ids + reply)[: len(ids)]", "passes"),
         ("speculate", "[reply[-1]]", "verify(logits[len(unread) - 1 :], guesses)[-1:]", "called twice"),
         ("speculate", "< max_tokens:", "< max_tokens and unread[-1] not in stop_ids:", "It should be"),
         ("speculate", "token in stop_ids", "stop_ids & {*ids, token}", "It should be"),
@@ -226,6 +244,23 @@ def test_a_slip_in_speculation_fails(name, old, new, words):
     source = repr(exercises.solution(name)).replace(old, new)
     verdict = exercises.check(name, defined(source, name))
     assert verdict.status == "failed" and words in verdict.message
+
+
+def test_a_loop_that_always_runs_one_round_fails():
+    def answer(step, ids, draft, verify, stop_ids, max_tokens):
+        return speculate(step, ids, draft, verify, stop_ids, max(max_tokens, 1))
+
+    assert exercises.check("speculate", answer).status == "failed"
+
+
+def test_a_loop_may_leave_out_the_guesses_from_a_stop_token_on():
+    def answer(step, ids, draft, verify, stop_ids, max_tokens):
+        def shorter_draft(text):
+            return list(itertools.takewhile(lambda guess: guess not in stop_ids, draft(text)))
+
+        return speculate(step, ids, shorter_draft, verify, stop_ids, max_tokens)
+
+    assert exercises.check("speculate", answer)
 
 
 def test_a_loop_may_name_the_arguments_of_step():
