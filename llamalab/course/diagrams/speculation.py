@@ -15,7 +15,7 @@ def speculative_decoding(sketch: Sketch) -> None:
     sketch.arrow(cached.bottom, (cached.bottom[0], target.left[1]), target.left)
     sketch.note(left + width / 2, 1.4, "the last token")
     sketch.line((left + step, 2), (left + step, 1.6), (target.right[0], 1.6), (target.right[0], 2))
-    sketch.label(left + 2.5 * step + width / 2, 0.6, "The draft: four cheap guesses", weight="bold")
+    sketch.label(left + 2.5 * step + width / 2, 0.6, "The draft's four guesses", weight="bold")
     sketch.note(left - 1, 13.3, "the target's own choice\nof the token after each", ha="right")
     for column, (token, choice, (verdict, color)) in enumerate(zip(fed, chosen, verdicts, strict=True)):
         x = left + column * step
