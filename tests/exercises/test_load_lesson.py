@@ -1,6 +1,7 @@
 """Lesson 23: the simulator against queueing theory, the solutions, other right answers, and dodges."""
 
 import math
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -77,6 +78,25 @@ def test_the_lesson_writes_out_the_simulation_that_its_figure_runs():
     assert lesson.random_requests(60, 0.2) == requests
     ours, theirs = (run(requests, Scheduler([], 8, 128), len) for run in (serve, lesson.serve))
     assert ours == theirs
+
+
+def test_one_stall_does_not_skew_the_times_that_the_lesson_measures():
+    def measured(stalled_pass):
+        sizes = []
+
+        def real_pass(plan):
+            sizes.append(sum(plan.values()))
+            return sizes[-1] + (1000 if len(sizes) == stalled_pass else 0)
+
+        given = dict(real_pass=real_pass, caches={}, defaultdict=defaultdict)
+        return defined_in("23", "time_pass", "time_sizes", **given).time_sizes(), sizes
+
+    undisturbed, sizes = measured(None)
+    assert all(seconds == size for size, seconds in undisturbed.items())
+    large = [size for size in sizes if size > 8]
+    assert len(set(large)) == len(large)  # a repeated size would run faster than it does in a server
+    for stalled_pass in range(1, len(sizes) + 1):
+        assert measured(stalled_pass)[0] == pytest.approx(undisturbed, abs=1)
 
 
 @pytest.mark.parametrize("machine", MACHINES)

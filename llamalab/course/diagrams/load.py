@@ -38,7 +38,7 @@ def preemption(sketch: Sketch) -> None:
         "AAAAABBBBCCC": "The pool is full, and each reply needs\na slot for its next token.",
         "AAAAAABBBBB ": "C, the newest, is preempted. It goes back\nto the queue, and A and B get its slots.",
         "      BBBBBB": "A finishes, and frees its slots.",
-        "CCCC BBBBBBB": "C is admitted again. Its prompt and its\nreply so far are prefilled anew.",
+        "CCCC BBBBBBB": "C is admitted again. Its prompt and its\nreply so far are prefilled again.",
     }
     users = {"A": "blue", "B": "orange", "C": "green", " ": "grey"}
     sketch.label(18.2, 0.7, "The pool: a slot for each token", weight="bold")
@@ -64,7 +64,7 @@ def prefix_tree(sketch: Sketch) -> None:
     sketch.arrow(instruction.right, first.left)
     sketch.arrow(instruction.right, second.left)
     leaves = [
-        (first, 1, "question X", 1, "red", "The oldest leaf:\nevicted first."),
+        (first, 1, "question X", 1, "red", "The first to go if\nmemory runs short."),
         (first, 6.2, "question Y", 3, "orange", "New at time 3:\nit needed prefill."),
         (second, 11.6, "question X", 2, "blue", "After another\ndocument, X needs\na node of its own."),
     ]
@@ -72,7 +72,7 @@ def prefix_tree(sketch: Sketch) -> None:
         leaf = sketch.box(37, y, 10.5, 3.4, words, f"used: {used}", color=color)
         sketch.arrow(parent.right, leaf.left)
         sketch.label(48.7, leaf.right[1], note, ha="left")
-    sketch.note(31, 17.5, "Each box is one block. The prompt at time 3 reused the two green ones.")
+    sketch.note(31, 17.5, "Each box is one block. The prompt at time 3 reused the two green blocks.")
 
 
 @register("disaggregation", width=62, height=17)
