@@ -51,6 +51,10 @@ def by_identity(answers):
     return max(given, key=lambda vote: len([other for other in given if other is vote]), default=None)
 
 
+def by_counting_text(answers):
+    return max(votes(answers), key=lambda vote: str(answers).count(str(vote)), default=None)
+
+
 def by_simulation(samples, right, k):
     return np.mean(np.random.default_rng(0).hypergeometric(right, samples - right, k, 10_000) > 0)
 
@@ -68,6 +72,7 @@ def by_simulation(samples, right, k):
         ("majority_vote", lambda answers: by_counter(answers[:8]), False),
         ("majority_vote", lambda answers: by_counter(answers) if any(answers) else None, False),
         ("majority_vote", by_identity, False),
+        ("majority_vote", by_counting_text, False),
         ("majority_vote", longest_run, False),
         ("majority_vote", first_repeat, False),
         ("pass_at_k", by_simulation, False),

@@ -64,6 +64,7 @@ def majority_vote(answers):
         ([5, 0, 0],),
         ([0, None, 0],),  # there are votes, although all of them are false
         ([12, int("300"), int("300")],),  # equal numbers that are not the same object
+        ([15, 5, 15],),  # one answer's digits are part of another's
         ([42],),
         ([None, None],),
         ([],),
