@@ -103,7 +103,7 @@ def f(scores, k):
     assert words in exercises.check("route", typed(answer)).message
 
 
-@pytest.mark.parametrize("low", [0, -100, -10_000])
+@pytest.mark.parametrize("low", [0, -100, -10_000, -1e9])
 def test_a_router_that_masks_with_a_finite_score_is_told_to_use_infinity(low):
     answer = f"""
 def f(scores, k):
@@ -147,6 +147,7 @@ def test_a_router_that_loops_over_the_rows_is_told_not_to_share_one_maximum():
         ("column > 0", "np.flatnonzero(column)", "only token 0"),
         ("column > 0", "column > 1e-6", "It should be"),
         ("column > 0", "(column > 0) & (np.cumsum(column > 0) <= 8)", "It should be"),  # drops tokens
+        ("column > 0", "column >= np.sort(shares)[:, -np.count_nonzero(shares[0])]", "It should be"),
     ],
 )
 def test_experts_that_do_too_much_or_too_little_fail(old, new, words):

@@ -46,6 +46,7 @@ def _route_cases() -> Iterator[tuple[np.ndarray, int]]:
     yield np.array([[-3000.0, 2000, -1000, 2001]]), 2  # only the largest is safe to subtract
     yield np.array([[-3000.0, 2000, -1000, 2001]]), 3  # even among the chosen scores
     yield np.array([[-100_002.0, -100_000, -100_001]]), 2  # lower than a mask such as -10_000
+    yield np.array([[-3e35, -1e35, -2e35]]), 2  # and lower than one such as -1e9
 
 
 ROUTE = Exercise(
@@ -70,7 +71,7 @@ def route(scores, k):
             "equal": "The shares are all equal. Take the softmax of the chosen scores, without clipping.",
             "zeroed": "The experts that you drop still get a share. Set their scores to `-np.inf`, "
             "since a real score can be lower than 0 or any other number.",
-            "overflow": "`exp` overflowed. Subtract each row's largest score first.",
+            "overflow": "`exp` gave 0 or infinity. Subtract each row's largest score first.",
             "masked overflow": "`exp` overflowed, and `inf * 0` is NaN. Subtract each row's largest first.",
             "one max": "You subtracted the largest score of all, so a low row became 0 / 0. Use each row's.",
             "masked one max": "Subtract each row's own largest score, and not the largest score of all.",
@@ -111,6 +112,7 @@ def _expert_cases() -> Iterator[tuple[np.ndarray, np.ndarray, list[_ToyExpert]]]
         [[0, 0.2, 0, 0.8, 0], [0.6, 0, 0, 0.4, 0], [0, 0.9, 0, 0.1, 0]],  # nobody chose experts 2 and 4
         [[0, 0, 1.0]],
         [[1e-9, 0.3, 0.7 - 1e-9, 0], [0.001, 0, 0.5, 0.499]],  # a small share is still a choice
+        [[0, 1.0, 0], [0.25, 0, 0.75]],  # a share can underflow to 0, so a token may use fewer experts
     ]
     for shares in [*map(np.array, tables), route(random.normal(size=(40, 7)), 3)]:
         tokens, total = shares.shape
