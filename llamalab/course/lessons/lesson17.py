@@ -328,6 +328,7 @@ def shared_blocks(ids, text, table, block_size):
         ([1, 2], [1, 2], [4], 3),
         ([1, 2, 3, 4], [1, 2, 3, 4], [7, 3], 2),  # the same prompt twice
         ([2, 1, 3], [1, 2, 3], [7, 3], 2),  # the same tokens in another order
+        ([1, 2, 3, 4, 2], [1, 2, 3, 4, 5], [7, 3, 5], 2),  # the last token occurs earlier too
     ],
     mistakes={
         partial(_slipped_sharing, slip): hint

@@ -54,6 +54,10 @@ class OpaqueStore:
     def __setitem__(self, index: Any, _: Any) -> None:
         self[index]
 
+    @property
+    def shape(self) -> None:
+        raise TypeError("give my.attend the keys and values that my.remember returns, and not a whole store")
+
 
 class Layers(list):
     """A cache that is a list and not an array, as the paged ones later in the lesson are."""
@@ -171,8 +175,9 @@ def serve(prompts: list, engine: "Any", scheduler: "Function", stop_ids: set, lo
 class ToyServer:
     """An engine and its scheduler. The next token is (the sum of a request's ids + their count) % 10."""
 
-    def __init__(self, max_seqs: int, max_tokens: int) -> None:
+    def __init__(self, max_seqs: int, max_tokens: int, *, backwards: bool = False) -> None:
         self.limits = max_seqs, max_tokens
+        self.backwards = backwards
         self.texts: dict[int, list[int]] = {}
         self.plan: dict[int, int] | None = None
         self.passes: list[dict[int, list[int]]] = []
@@ -185,13 +190,17 @@ class ToyServer:
         if not all(isinstance(count, int | np.integer) for count in [*running.values(), *waiting.values()]):
             raise TypeError("the scheduler takes the number of each request's unread ids, and not the ids")
         if not running.keys() <= self.texts.keys() or waiting.keys() & self.texts.keys():
-            raise BrokenRule("a request is waiting until it is first in a plan, and running after that")
+            raise BrokenRule("a request is waiting until a plan includes it, and running after that")
+        if self.backwards:
+            running, waiting = dict(reversed((running | waiting).items())), {}
         self.plan = schedule(running, waiting, *self.limits)
         return dict(self.plan)
 
     def step(self, feeds: dict) -> dict:
         if {request: len(ids) for request, ids in feeds.items()} != self.plan:
-            raise BrokenRule("each pass must follow one new plan, with just so many ids for each request")
+            raise BrokenRule(
+                "each pass must follow one new plan, and give each request its planned number of ids"
+            )
         self.plan = None
         self.passes.append({request: list(map(int, ids)) for request, ids in feeds.items()})
         for request, ids in feeds.items():
@@ -204,7 +213,8 @@ class ToyServer:
         del self.texts[request]
 
     def __repr__(self) -> str:
-        return f"<a toy engine, with max_seqs={self.limits[0]} and max_tokens={self.limits[1]}>"
+        order = ", whose scheduler takes the last request first" if self.backwards else ""
+        return f"<a toy engine, with max_seqs={self.limits[0]} and max_tokens={self.limits[1]}{order}>"
 
 
 def _served(function: Function, prompts: list, toy: ToyServer, stop_ids: set, longest: int) -> Any:
@@ -271,6 +281,7 @@ def serve(prompts, engine, scheduler, stop_ids, longest):
         ([[6], [7]], ToyServer(2, 9), {7, 8}, 2),  # each has another stop token
         ([[4, 0]], ToyServer(1, 1), {1}, 2),  # only token 0 is left of the prompt
         ([[1, 2], [3, 1, 4, 1, 5, 9, 2]], ToyServer(2, 3), {0}, 3),  # a long prompt must not stall a reply
+        ([[1, 2], [3, 1, 4, 1, 5], [2, 7]], ToyServer(2, 3, backwards=True), {0}, 3),
         ([], ToyServer(2, 9), {0}, 3),
     ],
     observe=_served,
