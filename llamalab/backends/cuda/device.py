@@ -1,10 +1,16 @@
 """The card, through NVIDIA's driver: memory, copies, launches and graphs.
 
 All work goes into one *stream*, a queue that the GPU empties in order while Python runs on ahead. Only a
-copy to or from the host waits for it.
+copy to the host, or a large copy from it, waits for the GPU.
+
+The card can reach only *pinned* host memory, which the operating system never moves. Small copies pass
+through a pinned *staging* buffer of our own. That is about twice as fast as the driver's way, and an upload
+can then stay in the queue while its source changes.
 """
 
+import ctypes
 import struct
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,11 +22,13 @@ from cuda.bindings import driver
 
 from llamalab._display import size_text
 from llamalab._errors import LlamalabError
+from llamalab._integers import round_up
 from llamalab.backends.cuda import compiler, ptx
 from llamalab.backends.cuda.compiler import Launch
 
 Attribute = driver.CUdevice_attribute
 MOST_SHARED_BYTES = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+STAGING_BYTES, LARGEST_STAGED = 2**23, 2**21
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
@@ -44,6 +52,8 @@ class Device:
         self.has_dependent_launch = call(driver.cuDriverGetVersion) >= 12030  # in graphs, since CUDA 12.3
         self.context = call(driver.cuDevicePrimaryCtxRetain, self.handle)  # the one that Numba uses too
         self.stream = self.new_stream()
+        self.staging = int(self.do(driver.cuMemAllocHost, STAGING_BYTES))
+        self.staging_used, self.staging_lock = 0, threading.Lock()
         self.functions: dict[Any, tuple[Any, bool]] = {}
         self.uploaded = self.downloaded = 0  # bytes so far
 
@@ -82,19 +92,39 @@ class Device:
         self.release_with(owner, driver.cuMemFree, address)
         return address
 
-    def send(self, address: int, array: np.ndarray) -> None:
-        """Queue an upload. The driver may read `array` at any time until the next `wait`."""
-        self.uploaded += array.nbytes
-        self.do(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream)
-
     def upload(self, address: int, array: np.ndarray) -> None:
-        self.send(address, array)
-        self.wait()
+        """Queue a copy of a contiguous array, which the caller may change as soon as this returns."""
+        self.uploaded += array.nbytes
+        if array.nbytes > LARGEST_STAGED:
+            self.do(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream)
+            self.wait()
+            return
+        with self.staging_lock:
+            staged = self._take_staging(array.nbytes)
+            ctypes.memmove(staged, array.ctypes.data, array.nbytes)
+            self.do(driver.cuMemcpyHtoDAsync, address, staged, array.nbytes, self.stream)
 
     def download(self, array: np.ndarray, address: int) -> None:
         self.downloaded += array.nbytes
-        self.do(driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.stream)
-        self.wait()
+        if array.nbytes > LARGEST_STAGED:
+            self.do(driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.stream)
+            self.wait()
+            return
+        with self.staging_lock:
+            staged = self._take_staging(array.nbytes)
+            self.do(driver.cuMemcpyDtoHAsync, staged, address, array.nbytes, self.stream)
+            self.wait()
+            ctypes.memmove(array.ctypes.data, staged, array.nbytes)
+            self.staging_used = 0  # every copy has finished
+
+    def _take_staging(self, nbytes: int) -> int:
+        """The address of staging memory that no copy in the queue is using."""
+        if self.staging_used + nbytes > STAGING_BYTES:
+            self.wait()
+            self.staging_used = 0
+        address = self.staging + self.staging_used
+        self.staging_used += round_up(nbytes, 256)
+        return address
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         self.do(driver.cuMemcpyDtoDAsync, target, source, nbytes, self.stream)

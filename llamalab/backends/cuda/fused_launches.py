@@ -48,6 +48,9 @@ class Fused(Plain):
         """If `exact`, nothing is rounded to float16's digits, at some cost in speed."""
         self.exact = exact
         self.scratch: dict[Any, DeviceArray] = {}
+        self.narrowed: tuple[
+            Any, ...
+        ] = ()  # what the last product left in "halves", if it was by an adapter's A
 
     def _scratch(self, name: str, size: int, dtype: Any = np.float32) -> DeviceArray:
         """Memory between two launches of one call. Every block of the model uses the same."""
@@ -66,7 +69,7 @@ class Fused(Plain):
         A router's choice is all or nothing, and so a product that `is_routing` is always exact.
         """
         tokens, exact = out.shape[0], self.exact or is_routing
-        if projection.is_low_rank:
+        if projection.is_low_rank and tokens <= tuning.FEW_ROWS:
             return [_low_rank(out, projection)]
         if count is None or (exact and tokens <= skinny.TOKENS):
             return [matvec_launch(projection, out)]
@@ -83,10 +86,15 @@ class Fused(Plain):
         is_skinny = not exact and tuning.is_skinny(geometry_of(projection), expected)
         parts = 2 if exact else 1
         narrowing, halves, sizes = self._narrow(count, tokens, projection, parts, for_tiles=not is_skinny)
+        # A layer's matrix has the same input as its adapter's A, which comes just before it.
+        narrowed = narrowing.kernel, projection.x.address, id(projection.norm), projection.eps
+        if narrowed != self.narrowed:
+            launches.append(narrowing)
+        self.narrowed = narrowed if projection.is_low_rank else ()
         operands = counts, groups, rows_of(out) // rows_of(projection.x), halves, sizes
         if is_skinny:
-            return [*launches, narrowing, self._skinny(out, projection, operands, matrices, expected)]
-        return [*launches, narrowing, *self._matmul(out, projection, operands, matrices, expected, parts)]
+            return [*launches, self._skinny(out, projection, operands, matrices, expected)]
+        return [*launches, *self._matmul(out, projection, operands, matrices, expected, parts)]
 
     def _narrow(
         self, count: DeviceArray, tokens: int, projection: Projection, parts: int, for_tiles: bool
@@ -113,7 +121,7 @@ class Fused(Plain):
         parts: int,
     ) -> Launches:  # fmt: skip
         """`tokens` is how many each of the `matrices` is expected to meet."""
-        geometry, (counts, groups, _, _, sizes) = geometry_of(projection), operands
+        geometry, (counts, groups, *_) = geometry_of(projection), operands
         tile = tuning.matmul_tile(geometry, tokens, parts, is_grouped=groups is not None)
         splits = tuning.matmul_splits(geometry, tile, tokens) if groups is None else 1
         token_tiles, row_tiles = ceil_div(tokens, tile.tokens), sum(geometry.blocks(tile.block_pairs))
@@ -121,13 +129,14 @@ class Fused(Plain):
         if splits > 1:
             partial = self._scratch("partial sums", splits * room * row_tiles * tile.block_pairs * 2 * STRIP)
         grid = token_tiles, row_tiles, matrices * splits
-        args = *operands, partial, matrices_of(projection), *epilogue(projection, out)
+        adapters, *finishing = epilogue(projection, out)
+        args = *operands, partial, matrices_of(projection), adapters, *finishing
         product = Launch(
             matmul(geometry, tile), grid, (WARP * tile.warps,), args, tile.registers, tile.shared_bytes
         )
         if splits == 1:
             return [product]
-        args = counts, sizes, partial, room, *epilogue(projection, out)
+        args = counts, partial, room, *finishing
         kernel = add_splits(geometry, tile.block_pairs, splits)
         return [product, Launch(kernel, (row_tiles, tokens), (tile.block_pairs * STRIP,), args)]
 

@@ -22,8 +22,7 @@ from typing import Any, NamedTuple
 from llamalab.backends.operations import Pairing, Value
 from llamalab.backends.recording import CALLBACK, Call, Placeholder, Recording, fuse_attention
 
-# Beyond these sizes, an adapter's products are work for the tensor cores, and are left unfused.
-MOST_ADAPTED_TOKENS, LARGEST_RANK = 32, 64
+LARGEST_RANK = 64  # a larger adapter is left unfused, since in decoding few threads multiply by its B
 
 
 class Projection(NamedTuple):
@@ -168,7 +167,7 @@ def _adapted(x: Value, y: Value, flow: Recording) -> Projection | None:
     if not (base and by_b and by_a) or by_a.args[0] != base.args[0] or x.shape != y.shape:
         return None
     low, b = by_b.args
-    is_small = len(low.shape) == 2 and low.shape[0] <= MOST_ADAPTED_TOKENS and low.shape[1] <= LARGEST_RANK
+    is_small = len(low.shape) == 2 and low.shape[1] <= LARGEST_RANK
     inner = _projection(base, flow)
     return inner._replace(lows=(low,), bs=(b,)) if inner and is_small else None
 

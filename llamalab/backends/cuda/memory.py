@@ -41,9 +41,8 @@ def gpu() -> Any:
 class DeviceArray:
     """An address on the card, with a shape. The memory is freed when the last array that uses it goes."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any = np.float32, source: Any = None) -> None:
-        """`source` is a host array to be sent here. It is kept until no upload can still be reading it."""
-        self.shape, self.dtype, self.source = shape, np.dtype(dtype), source
+    def __init__(self, shape: tuple[int, ...], dtype: Any = np.float32) -> None:
+        self.shape, self.dtype = shape, np.dtype(dtype)
         self.base: DeviceArray | None = None  # the array that this one is a view of
         self.start: int = gpu().allocate(self.nbytes, owner=self)  # an address, or an offset from the base's
 

@@ -21,16 +21,6 @@ GRAPHS_KEPT = 64
 NO_ADJUSTMENT = Adjustment()
 
 
-def _inbox(shape: tuple[int, ...], dtype: Any) -> DeviceArray:
-    """An array on the card, with an array on the host to send to it from."""
-    return DeviceArray(shape, dtype, source=np.zeros(shape, dtype))
-
-
-def _send(inbox: DeviceArray, rows: Sequence[Any]) -> None:
-    inbox.source[: len(rows)] = rows  # the last pick's download waited until the old ones had been read
-    gpu().send(inbox.address, inbox.source[: len(rows)])
-
-
 class Picker:
     """For up to `rows` rows of logits."""
 
@@ -40,8 +30,8 @@ class Picker:
         self.histograms = DeviceArray((rows, self.slices, THREADS))
         self.state, self.own_state = DeviceArray((rows, 3)), DeviceArray((rows, 3))
         self.ranks = DeviceArray((rows, 2), np.int64)
-        self.answers, self.draws = DeviceArray((rows, 2)), _inbox((rows,), np.float32)
-        self.seen, self.allowed = (_inbox((rows, set_bytes(vocabulary)), np.uint8) for _ in range(2))
+        self.answers, self.draws = DeviceArray((rows, 2)), DeviceArray((rows,))
+        self.seen, self.allowed = (DeviceArray((rows, set_bytes(vocabulary)), np.uint8) for _ in range(2))
         self.graphs: dict[tuple, Callable[[], None]] = {}
 
     @cached_property
@@ -104,11 +94,11 @@ class Picker:
                 self.graphs.clear()
             self.graphs[key] = gpu().graph(self.launches(logits.view(0, logits.shape), *plan))
         if not sampler.is_greedy:
-            _send(self.draws, draws)
+            self.draws[:rows].assign(np.array(draws, np.float32))
         if seen is not None:
-            _send(self.seen, [adjustment.seen for adjustment in adjustments])
+            self.seen[:rows].assign(np.array([adjustment.seen for adjustment in adjustments]))
         if allowed is not None:
-            _send(self.allowed, [adjustment.allowed for adjustment in adjustments])
+            self.allowed[:rows].assign(np.array([adjustment.allowed for adjustment in adjustments]))
         self.graphs[key]()
         answers = self.answers.view(0, (rows, 2)).to_numpy().tolist()
         if not all(math.isfinite(probability) for _, probability in answers):

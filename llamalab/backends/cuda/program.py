@@ -59,7 +59,7 @@ class Program:
         self.offsets, length = plan_memory(fused.calls, fused.result, alignment=128)
         self.workspace = DeviceArray((length,), np.uint8)
         self.message = np.zeros(1, message_layout(inputs, *capacities))
-        self.inbox = DeviceArray((self.message.nbytes,), np.uint8, source=self.message)
+        self.inbox = DeviceArray((self.message.nbytes,), np.uint8)
         self.on_host = {name: self.message[name][0] for name in self.message.dtype.names or ()}
         self.on_card = {
             name: self.inbox.view(array.ctypes.data - self.message.ctypes.data, array.shape, array.dtype)
@@ -139,9 +139,8 @@ class Program:
         """Queue the work and return. This Python thread's next replay overwrites the result."""
         if self.result is not None and self.caller != threading.get_ident():
             self.result.move()
-        gpu().wait()  # until the last message has been read. As a rule that was long ago
         self.counts = self._write_message(step)
-        gpu().send(self.inbox.address, self.message)
+        gpu().upload(self.inbox.address, self.message)
         callbacks = Callbacks(backend, self.recording, step, hooks, self._rows_in_use)
         for segment in self.segments:
             if not isinstance(segment, Call):

@@ -50,8 +50,6 @@ class Simulator:
         self.uploaded += array.nbytes
         self.copy(address, array.ctypes.data, array.nbytes)
 
-    send = upload
-
     def download(self, array: np.ndarray, address: int) -> None:
         self.downloaded += array.nbytes
         self.copy(array.ctypes.data, address, array.nbytes)

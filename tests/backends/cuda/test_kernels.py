@@ -131,6 +131,12 @@ def test_a_decode_step_with_an_adapter(tmp_path):
     assert distance(model.logits([3]), reference.logits([3])) < 1e-4
 
 
+@pytest.mark.parametrize("either_path", ["many rows"], indirect=True)
+def test_a_prompt_with_an_adapter(tmp_path, either_path):
+    model, reference = (with_random_adapter(each, 5) for each in pair(tmp_path, "ragged", dim=8))
+    assert distance(model.logits([3, 4]), reference.logits([3, 4])) < 5e-3
+
+
 def test_a_ragged_batch_with_a_window(tmp_path, either_path):
     model, reference = pair(tmp_path, "ragged", dim=8, metadata={"attention.sliding_window": 3})
     ours, theirs = zip(

@@ -135,9 +135,9 @@ def test_an_adapter_on_a_quantised_base(tmp_path):
 def test_an_adapter_in_each_matrix_kernel(tmp_path, dtype, rank):
     shape = replace(SHAPES["llama-3.2-1b"], blocks=1, vocabulary=512)
     path = random_model(shape, tmp_path / "base.gguf", dtype)
-    models = [llamalab.load(path, backend=name, context=64) for name in ("cuda", "numpy")]
+    models = [llamalab.load(path, backend=name, context=300) for name in ("cuda", "numpy")]
     model, reference = (with_random_adapter(each, rank) for each in models)
-    for tokens in (1, 3, 12, 30, 40):
+    for tokens in (1, 3, 12, 30, 40, 300):
         ids = np.arange(tokens)
         assert distance(model.logits(ids), reference.logits(ids)) < (EXACT if tokens == 1 else ROUNDED)
 
@@ -368,6 +368,19 @@ def test_positions_edits_and_copied_caches():
         cache.truncate(1)
         results.append(np.vstack([model.logits([8], cache=c) for c in (cache, twin, cache, twin)]))
     assert distance(*results) < EXACT
+
+
+def test_queued_uploads_keep_their_values_when_their_source_changes():
+    """The card is kept busy, and the uploads fill the staging buffer several times over."""
+    from llamalab.backends.cuda.memory import DeviceArray, gpu
+
+    busy, targets = DeviceArray((2**28,)), DeviceArray((100, 100_001))
+    source = np.empty((1, 100_001), np.float32)
+    for row in range(100):
+        gpu().clear(busy.address, busy.nbytes)
+        source[:] = row
+        targets[row : row + 1].assign(source)
+    assert (targets.to_numpy() == np.arange(100)[:, None]).all()
 
 
 def test_threads_share_a_model():

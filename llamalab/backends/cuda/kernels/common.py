@@ -179,3 +179,21 @@ def gelu(x: Any) -> Any:
 
 
 ACTIVATIONS = {"sigmoid": sigmoid, "silu": silu, "gelu": gelu}
+
+
+def unrolled(body: Any, count: int) -> Any:
+    """A function `(first, args)` that calls `body(index, args)` for `count` indices, a power of two.
+
+    The compiler does not unroll a long loop by itself, and so moves an array that the loop indexes out of
+    the registers and into memory.
+    """
+    if count == 1:
+        return body
+    half, half_count = unrolled(body, count // 2), count // 2
+
+    @device
+    def both_halves(first: int, args: Any) -> None:
+        half(first, args)
+        half(first + half_count, args)
+
+    return both_halves

@@ -34,6 +34,7 @@ from llamalab.backends.cuda.kernels.formats import OCTETS
 from llamalab.backends.cuda.kernels.halves import STEP_WORDS, put, weight_parts
 from llamalab.backends.cuda.kernels.projection import Geometry, row_functions, strip_stream
 from llamalab.backends.cuda.kernels.tensor_cores import PANEL_WORDS, tile_product, tile_word
+from llamalab.backends.cuda.kernels.tile_adapters import DEPTH, tile_adapters
 from llamalab.backends.cuda.planes import STRIP
 from llamalab.backends.cuda.ptx import device
 
@@ -64,12 +65,13 @@ class Tile(NamedTuple):
 @specialised
 def matmul(geometry: Geometry, tile: Tile) -> Any:
     tokens, warps, pairs, stages, _, parts, by_warpgroup = tile
-    locate, _, _, finish, store = row_functions(geometry, tile.block_pairs)
+    locate, *_, finish, store = row_functions(geometry, tile.block_pairs)
+    add_adapter_terms = tile_adapters(geometry, tile.block_pairs, pairs, tokens // 8, parts)
     words, fetch_step, fetch_octet, take = strip_stream(geometry, tile.block_pairs, pairs)
     begin_products, add_products, end_products = tile_product(pairs, tokens, tokens, False, by_warpgroup)
     decode, w_parts = weight_parts(geometry.type, parts)
     steps, strips, block_pairs, part_words = geometry.steps, 2 * pairs, tile.block_pairs, tokens * STEP_WORDS
-    token_octets, lines_at_once = tokens // 8, warps * WARP // STEP_OCTETS
+    rank, token_octets, lines_at_once = geometry.rank, tokens // 8, warps * WARP // STEP_OCTETS
     copies, wait_for_oldest = tokens // lines_at_once, wait_for_copies(stages - 2)
 
     @device
@@ -124,17 +126,36 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
         return group_member(groups, cuda.blockIdx.z, min(first + index, count - 1), sharing)
 
     @device
-    def write_results(place: Any, rows: Any, sums: Any, sizes: Floats, epilogue: Any) -> None:
-        adapters, biases, factor, residual, outs = epilogue
+    def restore_sizes(rows: Any, sums: Any, sizes: Floats) -> None:
+        """Each token was divided by its size, to fit float16."""
+        for j in range(token_octets):
+            for i in range(2):
+                size = sizes[member(rows, 8 * j + 2 * (natural(cuda.threadIdx.x) % 4) + i)[1]]
+                for pair in range(pairs):
+                    sums[pair, j, i] *= size
+                    sums[pair, j, 2 + i] *= size
+
+    @device
+    def add_adapters(place: Any, first: int, count: int, adapters: Any, sums: Any) -> None:
+        """In split-K, the splits share out the adapter's terms too."""
+        b, held = cuda.local.array((2, pairs, 4), uint32), cuda.local.array((token_octets, 4), float32)
+        first_pair, start = natural(cuda.threadIdx.x) // WARP * pairs, DEPTH * cuda.blockIdx.z
+        while start < rank:
+            add_adapter_terms(place, first_pair, (first, count), adapters, start, b, held, sums)
+            start += DEPTH * cuda.gridDim.z
+
+    @device
+    def write_results(place: Any, rows: Any, sums: Any, epilogue: Any) -> None:
+        biases, factor, residual, outs = epilogue
         lane, first_pair = natural(cuda.threadIdx.x) % WARP, natural(cuda.threadIdx.x) // WARP * pairs
         # Every load comes before any store: a load cannot overtake a store, and each would wait on its own.
         for j in range(token_octets):
             for i in range(2):
-                out_row, x_row = member(rows, 8 * j + 2 * (lane % 4) + i)
+                out_row = member(rows, 8 * j + 2 * (lane % 4) + i)[0]
                 for pair in range(pairs):
-                    both = sums[pair, j, i] * sizes[x_row], sums[pair, j, 2 + i] * sizes[x_row]
+                    both = sums[pair, j, i], sums[pair, j, 2 + i]
                     both = finish(
-                        place, first_pair + pair, lane // 4, out_row, both, adapters, biases, factor, residual
+                        place, first_pair + pair, lane // 4, out_row, both, None, biases, factor, residual
                     )
                     sums[pair, j, i], sums[pair, j, 2 + i] = both
         for j in range(token_octets):
@@ -209,10 +230,13 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
                 )
                 stage, free_stage = stage + 1 if stage + 1 < stages else 0, stage
 
+            restore_sizes(rows, sums, sizes)
+            if adapters is not None:
+                add_adapters(place, first, count, adapters, sums)
             if partial is not None:
                 write_partial_sums(partial, first, sums)
             else:
-                write_results(place, rows, sums, sizes, (adapters, biases, factor, residual, outs))
+                write_results(place, rows, sums, (biases, factor, residual, outs))
             if groups is None:  # then the grid has a block for every tile
                 break
             cuda.syncthreads()
@@ -223,14 +247,13 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
 
 @specialised
 def add_splits(geometry: Geometry, block_pairs: int, splits: int) -> Any:
-    locate, _, _, finish, store = row_functions(geometry, block_pairs)
+    locate, *_, finish, store = row_functions(geometry, block_pairs)
     width = sum(geometry.blocks(block_pairs)) * block_pairs * 2 * STRIP
 
     @cuda.jit
     def add_splits(
-        count: Integers, sizes: Floats, partial: Floats, room: int, adapters: Any, biases: Any, factor: float,
-        residual: Floats, outs: Any,
-    ) -> None:  # fmt: skip
+        count: Integers, partial: Floats, room: int, biases: Any, factor: float, residual: Floats, outs: Any
+    ) -> None:
         """A block for each token and each tile of rows. A split of `partial` has `room` tokens."""
         pair, row = natural(cuda.threadIdx.x) // STRIP, natural(cuda.threadIdx.x) % STRIP
         place, token = locate(cuda.blockIdx.x), cuda.blockIdx.y
@@ -243,8 +266,7 @@ def add_splits(geometry: Geometry, block_pairs: int, splits: int) -> Any:
         for split in range(splits):
             top += partial[split * room * width + at]
             bottom += partial[split * room * width + at + STRIP]
-        both = top * sizes[token], bottom * sizes[token]
-        both = finish(place, pair, row, token, both, adapters, biases, factor, residual)
+        both = finish(place, pair, row, token, (top, bottom), None, biases, factor, residual)
         store(place, pair, row, token, both, outs)
 
     return add_splits

@@ -49,7 +49,7 @@ PITCH = GROUP + 4
 def matvec(geometry: Geometry, warps: int) -> Any:
     """A block takes one pair of strips, and its warps share out the steps (split-K)."""
     floats, scales, _, zero, has_minimum = decoder(geometry.type)
-    locate, _, corrections, finish, store = row_functions(geometry, 1)
+    locate, *_, corrections, finish, store = row_functions(geometry, 1)
     words, fetch_step, fetch_octet, take = strip_stream(geometry, 1, 1)
     inputs, steps, strips = geometry.inputs, geometry.steps, 2
     per_input, x_floats = float32(1 / inputs), warps * GROUPS_IN_STEP * PITCH

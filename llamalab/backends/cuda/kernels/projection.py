@@ -51,6 +51,8 @@ class Rows(NamedTuple):
     """Device functions for the blocks of one launch. `row_functions` says what each does."""
 
     locate: Any
+    source: Any
+    matrix_rows: Any
     find_strip: Any
     corrections: Any
     finish: Any
@@ -92,6 +94,12 @@ def row_functions(geometry: Geometry, pairs: int) -> Rows:
         return min(row, place[2] - 1) if ragged else row
 
     @device
+    def matrix_rows(place: Place, pair: int, row: int) -> tuple[int, int]:
+        """`rows_of`, kept within the matrix."""
+        upper, lower = rows_of(place, pair, row)
+        return within(place, upper), within(place, lower)
+
+    @device
     def find_strip(place: Place, matrices: Any, expert: int, pair: int, is_second: int) -> Any:
         row = within(place, rows_of(place, pair, 0)[0] + second_row * is_second)
         strip = expert * ((place[2] + STRIP - 1) >> 3) + (row >> 3)
@@ -102,8 +110,7 @@ def row_functions(geometry: Geometry, pairs: int) -> Rows:
         place: Place, pair: int, row: int, token: int, adapters: Any, member: int, team: int
     ) -> Any:
         """What the adapters add to this row of both strips."""
-        (lows, bs), rows = adapters, rows_of(place, pair, row)
-        upper, lower = within(place, rows[0]), within(place, rows[1])
+        (lows, bs), (upper, lower) = adapters, matrix_rows(place, pair, row)
         return (
             correction(source(place, lows, 0), source(place, bs, 0), token, upper, rank, member, team),
             correction(source(place, lows, 1), source(place, bs, 1), token, lower, rank, member, team),
@@ -115,8 +122,8 @@ def row_functions(geometry: Geometry, pairs: int) -> Rows:
         residual: Floats,
     ) -> Any:  # fmt: skip
         """Apply all the small operations that follow a matmul to the `sums` of this row of both strips."""
-        (first, second), rows = sums, rows_of(place, pair, row)
-        upper, lower, at = within(place, rows[0]), within(place, rows[1]), token * place[2]
+        (first, second), (upper, lower) = sums, matrix_rows(place, pair, row)
+        at = token * place[2]
         if adapters is not None:
             added = corrections(place, pair, row, token, adapters, 0, 1)
             first, second = first + added[0], second + added[1]
@@ -135,7 +142,7 @@ def row_functions(geometry: Geometry, pairs: int) -> Rows:
         if not gated and (not ragged or lower < place[2]):
             out[lower] = results[1]
 
-    return Rows(locate, find_strip, corrections, finish, store)
+    return Rows(locate, source, matrix_rows, find_strip, corrections, finish, store)
 
 
 class Stream(NamedTuple):

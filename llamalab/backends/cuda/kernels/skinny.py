@@ -38,7 +38,7 @@ TOKENS = 8  # what a tensor core takes at a time
 def skinny(geometry: Geometry, warps: int, tokens: int) -> Any:
     """A block takes one pair of strips, and so many `tokens` at a time, in *batches* of eight."""
     halves, steps, batches = decoder(geometry.type).halves, geometry.steps, tokens // TOKENS
-    locate, _, _, finish, store = row_functions(geometry, 1)
+    locate, *_, finish, store = row_functions(geometry, 1)
     words, fetch_step, fetch_octet, take = strip_stream(geometry, 1, 1)
 
     @device
