@@ -123,10 +123,8 @@ def _refuse_a_prompt_as_model(arguments: argparse.Namespace) -> None:
 def _converse(model: Model, chat: TerminalChat | None, options: dict[str, Any]) -> None:
     """With no `chat`, each line is a text to continue."""
     typed = sys.stdin.isatty()
-    if chat:
-        model.tokenizer.render_chat(
-            chat.asking("Hello"), **chat.keywords
-        )  # a bad flag fails before any typing
+    if chat:  # so that a bad flag fails before the user has typed anything
+        model.tokenizer.render_chat(chat.asking("Hello"), **chat.keywords)
     if typed:
         say(f"Type a {'message' if chat else 'text to continue'}, or /help. Ctrl+C stops a reply or quits.")
     options |= {"cache": model.new_cache()}

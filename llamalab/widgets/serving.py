@@ -166,7 +166,7 @@ class BlockTable(MovingFigure):
         # After pass n, a cache holds the prompt and n tokens of the reply, or nothing if that has ended.
         passes = np.arange(max(self._lengths) + 1)[:, None]
         lengths = np.where(passes < self._lengths, passes + [len(ids) for ids in prompts], 0)
-        tables, in_table = self._prefill(free), -(-lengths // size)
+        tables, in_table = self._prefill(free), (lengths + size - 1) // size
         filled, owners = np.zeros((len(passes), room), np.uint8), np.full((len(passes), room), FREE, np.int8)
         for step, held in enumerate(lengths):
             users = Counter(block for request in np.flatnonzero(held) for block in tables[request])

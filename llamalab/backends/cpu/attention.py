@@ -12,7 +12,7 @@ from numba import float32
 
 from llamalab._interrupts import uninterrupted
 from llamalab.backends.cpu.caches import IN_PANEL, PLACE, SLOT, as_floats, find_head, oldest_slot
-from llamalab.backends.cpu.compiling import Bytes, Floats, Integers, Kernel, Task, helper, share
+from llamalab.backends.cpu.compiling import Bytes, Floats, Integers, Kernel, Task, ceil_div, helper, share
 from llamalab.backends.cpu.conversions import FLOAT_FORMATS
 from llamalab.backends.cpu.hardware import DOT_ROWS
 from llamalab.backends.cpu.memory import load, prefetch, store
@@ -28,7 +28,7 @@ BEST, TOTAL, MIX = 0, 1, 16  # a split's softmax: its best score, its sum of exp
 @helper
 def split_length(slot: int, window: int, splits: int) -> int:
     """In a short text, the later splits are left empty."""
-    return max(-(-(slot + 1 - oldest_slot(slot, window)) // splits), SHORTEST_SPLIT)
+    return max(ceil_div(slot + 1 - oldest_slot(slot, window), splits), SHORTEST_SPLIT)
 
 
 def products_for(dtype: Any, to_floats: Any) -> tuple[Any, Any]:
@@ -130,7 +130,7 @@ def merge(
         if place[IN_PANEL]:
             continue
         seen = place[SLOT] + 1 - oldest_slot(place[SLOT], window)
-        used = -(-seen // split_length(place[SLOT], window, splits))
+        used = ceil_div(seen, split_length(place[SLOT], window, splits))
         for split in range(used):
             shares[split] = results[split * pitch + BEST]
         exponentiate(shares, used, float32(1))

@@ -1,14 +1,14 @@
-"""The threads, and how they share a table of jobs.
+"""A thread pool that works through a table of jobs. A job is one kernel, divided into tasks.
 
-The tasks of all the jobs are numbered in one run. A thread takes the next number from a shared counter,
-as at a ticket machine, waits until the tasks that come before its job are done, and calls the kernel.
-No task belongs to any thread, so a fast core does more of them, and one thread alone can do them all.
+The tasks of all the jobs are numbered in order. A thread takes the next number, its *ticket*, from an atomic
+counter. It waits until the jobs that its own job depends on have finished, and then calls the kernel. No task
+is assigned in advance, so a fast core does more of them, and one thread alone can do them all.
 
-A job of one small task, such as a token's RMSNorm, has no ticket. It is an *epilogue*: whichever thread is
-the last to finish the jobs before it goes straight on with it, which saves a wait.
+A job that has one small task, such as a token's RMSNorm, gets no ticket. It is an *epilogue*: the thread that
+finishes the last task before it runs it at once, which saves a wait.
 
-The threads are Python's own, and let go of the GIL while they work. Numba's `prange` would do too, but
-its threading layers end the process on a second caller, or after a fork.
+These are Python threads, which release the GIL while they work. Numba's `prange` would be simpler, but its
+threading layers abort the process if two threads call them at once, or after a fork.
 """
 
 import ctypes
@@ -35,16 +35,39 @@ from llamalab.backends.cpu.memory import (
     write_shared,
 )
 
-# A row of the table. FIRST is the number of the job's first task. It may start once AFTER tasks are done,
-# and the next jobs that have to wait may start once UNTIL are.
-KERNEL, TASKS, FIRST, AFTER, UNTIL, COST, WEIGHTS, NBYTES, ARGUMENTS, ROW = *range(9), 32
-# One run through a table. Its counters lie in different cache lines, so that waiting disturbs no counting.
-TABLE, TICKETS, THREADS, SCRATCH, EACH, TAKEN, JOINED, DONE, OPEN, RUN = *range(5), 24, 25, 40, 56, 72
-# The board, where a run is posted for the other threads.
-POSTED, NUMBER, VISITORS, BOARD = 0, 1, 24, 40
+LINE = 8  # 64-bit words in a cache line. Words that different threads write are kept two lines apart
 
-WORK_BETWEEN_INTERRUPTS = 10**9  # multiplications: some hundredths of a second
-SPINS, YIELDS = 20_000, 10_000  # of a thread that waits: some microseconds, and then some milliseconds
+# The columns of the table, which has a row of 64-bit words for each job.
+KERNEL = 0  # the kernel's address
+TASKS = 1  # how many tickets the job has
+FIRST = 2  # its first ticket
+AFTER = 3  # it may start when this many tasks are done
+UNTIL = 4  # the next job that has to wait may start when this many are done
+COST = 5  # the multiplications in one task
+WEIGHTS, NBYTES = 6, 7  # the address and the size of a matrix to prefetch
+ARGUMENTS = 8  # the first of the kernel's arguments
+ROW_WORDS = 32
+
+# The state of one run through a table.
+TABLE = 0  # the table's address
+TICKETS = 1  # how many there are in all
+THREADS = 2  # how many may work on this run
+SCRATCH, SCRATCH_STRIDE = 3, 4  # the address of the threads' scratch memory, and the bytes that each has
+TAKEN = 3 * LINE  # the next ticket
+JOINED = TAKEN + 1  # how many workers have joined the caller
+DONE = 5 * LINE  # how many tasks have finished
+OPEN = 7 * LINE  # a job may start when this has reached its AFTER
+RUN_WORDS = 9 * LINE
+
+# The mailbox, through which a caller offers its run to the workers.
+POSTED = 0  # the run's address, or 0
+NUMBER = 1  # counts the runs, so that a worker can tell when there is a new one
+VISITORS = 3 * LINE  # how many workers may be reading the run
+MAILBOX_WORDS = 5 * LINE
+
+WORK_BETWEEN_INTERRUPTS = 10**9  # multiplications, which take some hundredths of a second
+SPINS = 20_000  # a waiting thread first spins this many times, for some microseconds
+YIELDS = 10_000  # and then yields its core this many times, for some milliseconds
 READ_WHILE_WAITING = 2**17  # bytes
 
 # The address of the system's function for letting another thread have this core.
@@ -55,45 +78,45 @@ else:
 
 
 @helper
-def pause(spins: int, give_way: int) -> int:
+def pause(spins: int, yield_core: int) -> int:
     """A wait lasts microseconds, so spin. If it goes on, the thread that we wait for may need this core."""
     if spins > SPINS:
-        call(give_way, ())
+        call(yield_core, ())
     return spins + 1
 
 
 @helper
-def wait_for_turn(run: Integers, job: Integers, number: int, give_way: int) -> None:
-    """Meanwhile, fetch the task's weights."""
+def wait_for_turn(run: Integers, job: Integers, number: int, yield_core: int) -> None:
+    """Wait until the job may start, and prefetch the task's weights meanwhile."""
     nbytes, spins = job[NBYTES] // job[TASKS], 0
     weights = pointer_at(job[WEIGHTS] + number * nbytes)
     while read_shared(run + OPEN) < job[AFTER]:
         if 64 * spins < min(nbytes, READ_WHILE_WAITING):
             prefetch(weights + 64 * spins)
-        spins = pause(spins, give_way)
+        spins = pause(spins, yield_core)
 
 
 @helper
 def do_epilogues(job: Integers, scratch: Floats) -> None:
     until = job[UNTIL]
     while job[FIRST] < until:
-        job = job + ROW
+        job = job + ROW_WORDS
     while job[TASKS] == 0:
         call(job[KERNEL], (job + ARGUMENTS, 0, 1, scratch))
-        job = job + ROW
+        job = job + ROW_WORDS
 
 
-def work(run: Integers, thread: int, budget: int, give_way: int) -> int:
+def work(run: Integers, thread: int, budget: int, yield_core: int) -> int:
     """Do tasks until none is left, or until `budget` is spent. Returns whether some may be left."""
     job = pointer_to(int64, pointer_at(run[TABLE]))
-    scratch = pointer_to(float32, pointer_at(run[SCRATCH] + thread * run[EACH]))
+    scratch = pointer_to(float32, pointer_at(run[SCRATCH] + thread * run[SCRATCH_STRIDE]))
     while budget > 0:
         ticket = fetch_add(run + TAKEN, 1)
         if ticket >= run[TICKETS]:
             return 0
         while ticket >= job[FIRST] + job[TASKS]:
-            job = job + ROW
-        wait_for_turn(run, job, ticket - job[FIRST], give_way)
+            job = job + ROW_WORDS
+        wait_for_turn(run, job, ticket - job[FIRST], yield_core)
         call(job[KERNEL], (job + ARGUMENTS, ticket - job[FIRST], job[TASKS], scratch))
         if fetch_add(run + DONE, 1) + 1 == job[UNTIL]:
             do_epilogues(job, scratch)
@@ -105,36 +128,39 @@ def work(run: Integers, thread: int, budget: int, give_way: int) -> int:
 _work = helper(work)
 
 
-def serve(board: Integers, give_way: int) -> int:
-    """Join each run that is posted, and stay a moment: the next token comes before a thread could wake."""
+def serve(mailbox: Integers, yield_core: int) -> int:
+    """A worker's loop: join each run that is posted, and return when none has come for some milliseconds.
+
+    It spins between runs, because the next token's run comes sooner than a sleeping thread could wake.
+    """
     seen, spins = 0, 0
     while spins < SPINS + YIELDS:
-        number = read_shared(board + NUMBER)
+        number = read_shared(mailbox + NUMBER)
         if number != seen:
-            fetch_add(board + VISITORS, 1)
-            posted = read_shared(board + POSTED)
+            fetch_add(mailbox + VISITORS, 1)
+            posted = read_shared(mailbox + POSTED)
             if posted:
                 run = pointer_to(int64, pointer_at(posted))
-                thread = fetch_add(run + JOINED, 1) + 1  # so no two share their scratch; the caller is 0
-                _work(run, thread, 2**62 if thread < run[THREADS] else 0, give_way)
-            fetch_add(board + VISITORS, -1)
+                thread = fetch_add(run + JOINED, 1) + 1  # selects its scratch memory. The caller has 0
+                _work(run, thread, 2**62 if thread < run[THREADS] else 0, yield_core)
+            fetch_add(mailbox + VISITORS, -1)
             seen, spins = number, 0
-        spins = pause(spins, give_way)
+        spins = pause(spins, yield_core)
     return 0
 
 
-def post(board: Integers, run: int) -> int:
-    write_shared(board + POSTED, run)
-    return fetch_add(board + NUMBER, 1)
+def post(mailbox: Integers, run: int) -> int:
+    write_shared(mailbox + POSTED, run)
+    return fetch_add(mailbox + NUMBER, 1)
 
 
-def finish(board: Integers, run: Integers, give_way: int) -> int:
+def finish(mailbox: Integers, run: Integers, yield_core: int) -> int:
     """Take all the tickets that are left, and wait until no other thread can touch the run."""
     fetch_add(run + TAKEN, run[TICKETS])
-    write_shared(board + POSTED, 0)
+    write_shared(mailbox + POSTED, 0)
     spins = 0
-    while fetch_add(board + VISITORS, 0):  # a visitor that comes after this finds nothing posted
-        spins = pause(spins, give_way)
+    while fetch_add(mailbox + VISITORS, 0):  # a visitor that comes after this finds nothing posted
+        spins = pause(spins, yield_core)
     return 0
 
 
@@ -147,47 +173,48 @@ def _compiled(function: Any) -> Callable[..., int]:
     return caller
 
 
-_boards: dict[int, np.ndarray] = {}
+_mailboxes: dict[int, np.ndarray] = {}
 
 
-def _board(process: int) -> np.ndarray:
-    """Unlike `functools.cache`, `setdefault` gives two callers at once the same one."""
-    return _boards.setdefault(process, np.zeros(BOARD, np.int64))
+def _mailbox(process: int) -> np.ndarray:
+    """This process's mailbox. With `functools.cache`, two first callers could each get a different one."""
+    return _mailboxes.setdefault(process, np.zeros(MAILBOX_WORDS, np.int64))
 
 
 @functools.cache
 @uninterrupted()
-def _bell(process: int, thread: int) -> SimpleQueue:
-    """Start a thread that sleeps until something is put here. A forked child has to start its own.
+def _start_worker(process: int, thread: int) -> SimpleQueue:
+    """Start a worker, once in each process. It sleeps until something is put in the queue that this returns.
 
     An executor would do, but an interrupt inside its `submit` can leave a lock held for ever.
     """
-    bell: SimpleQueue = SimpleQueue()
-    board, join_runs = _board(process), _compiled(serve)
+    wake_ups: SimpleQueue = SimpleQueue()
+    mailbox, join_runs = _mailbox(process), _compiled(serve)
 
     def wake_and_serve() -> None:
-        while bell.get():
-            join_runs(board.ctypes.data, YIELD)
+        while wake_ups.get():
+            join_runs(mailbox.ctypes.data, YIELD)
 
     threading.Thread(target=wake_and_serve, name=f"llamalab-{thread}", daemon=True).start()
-    return bell
+    return wake_ups
 
 
 def run_on_threads(table: np.ndarray, tasks: int, scratch: np.ndarray) -> None:
     """`scratch` has a row for each thread."""
-    state, threads, process = np.zeros(RUN, np.int64), len(scratch), os.getpid()
-    state[: EACH + 1] = table.ctypes.data, tasks, threads, scratch.ctypes.data, scratch.strides[0]
-    run, board = state.ctypes.data, _board(process).ctypes.data
-    do_tasks, show, take_down = _compiled(work), _compiled(post), _compiled(finish)
+    state, threads, process = np.zeros(RUN_WORDS, np.int64), len(scratch), os.getpid()
+    state[TABLE], state[TICKETS], state[THREADS] = table.ctypes.data, tasks, threads
+    state[SCRATCH], state[SCRATCH_STRIDE] = scratch.ctypes.data, scratch.strides[0]
+    run, mailbox = state.ctypes.data, _mailbox(process).ctypes.data
+    do_tasks, post_run, finish_run = _compiled(work), _compiled(post), _compiled(finish)
     try:
         if threads > 1:
-            show(board, run)
+            post_run(mailbox, run)
         with suppress(RuntimeError):  # no more threads are to be had, or Python is shutting down
-            for bell in (_bell(process, thread) for thread in range(1, threads)):
-                if bell.empty():
-                    bell.put(True)
+            for wake_ups in (_start_worker(process, thread) for thread in range(1, threads)):
+                if wake_ups.empty():
+                    wake_ups.put(True)
         while do_tasks(run, 0, WORK_BETWEEN_INTERRUPTS, YIELD):
-            pass  # back in Python for a moment, where Ctrl+C is heard
+            pass  # Python can handle Ctrl+C only between these calls
     finally:
         if threads > 1:
-            take_down(board, run, YIELD)
+            finish_run(mailbox, run, YIELD)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llamalab.backends.cpu.compiling import Kernel
-from llamalab.backends.cpu.pool import AFTER, FIRST, ROW, TASKS, UNTIL, run_on_threads
+from llamalab.backends.cpu.pool import AFTER, FIRST, ROW_WORDS, TASKS, UNTIL, run_on_threads
 
 
 class Job(NamedTuple):
@@ -39,7 +39,7 @@ class Table:
 
     def __init__(self, jobs: list[Job], scratch: np.ndarray) -> None:
         self.jobs, self.scratch = jobs, scratch
-        self.rows = rows = np.zeros((len(jobs) + 1, ROW), np.int64)
+        self.rows = rows = np.zeros((len(jobs) + 1, ROW_WORDS), np.int64)
         self.tasks, after, is_epilogue = 0, 0, False
         for row, job in zip(rows, jobs, strict=False):
             after = self.tasks if job.waits or is_epilogue else after

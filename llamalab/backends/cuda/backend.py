@@ -92,7 +92,7 @@ class CudaBackend(Backend):
         return Matrix(weight) if isinstance(weight, Tensor) else DeviceArray.of(weight)
 
     def describe(self, placed: Value) -> tuple[str, int]:
-        return (placed.type, placed.bytes.nbytes) if isinstance(placed, Matrix) else ("F32", placed.nbytes)
+        return placed.type if isinstance(placed, Matrix) else "F32", placed.nbytes
 
     # Caches
 

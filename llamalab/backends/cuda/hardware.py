@@ -31,9 +31,8 @@ Words = Any
 
 WARP = 32
 ALIGNED = None if SIMULATED else 16  # for a shared array that is read 16 bytes at a time
-TILE_ALIGNED = (
-    None if SIMULATED else 1024
-)  # for one that a tensor core reads: its swizzle goes by the address
+# A tile that a tensor core reads needs more, because its swizzle depends on the address.
+TILE_ALIGNED = None if SIMULATED else 1024
 
 
 # Wide loads and stores. One instruction moves up to 16 bytes, from an address that is a multiple of that.

@@ -137,6 +137,11 @@ class Matrix:
         """A copy in plain rows of float32, for kernels/adapters.py. Planes would pad a short row."""
         return DeviceArray.of(self.to_numpy())
 
+    @property
+    def nbytes(self) -> int:
+        """On the card, with `floats` once a kernel has needed them."""
+        return self.bytes.nbytes + (self.floats.nbytes if "floats" in vars(self) else 0)
+
     def to_numpy(self) -> np.ndarray:
         return self.tensor.to_float32()  # the file still has it, so it need not cross the bus
 

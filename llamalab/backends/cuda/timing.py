@@ -48,9 +48,8 @@ def ladder_speeds(rows: int = 128_256, inputs: int = 2048) -> dict[str, float]:
 
 def replay_speeds(backend: Backend, program: Program, step: Step) -> dict[str, float]:
     """Forward passes per second from the same fused kernels, launched one by one and as a graph."""
-    program.replay(
-        backend, step, NO_HOOKS
-    )  # leaves its message on the card, so each launch repeats this step
+    # This leaves the step's message on the card, so each launch below repeats the step.
+    program.replay(backend, step, NO_HOOKS)
 
     def one_by_one() -> None:
         for launch in program.launches:

@@ -81,12 +81,12 @@ def test_any_number_of_threads_gives_the_same_bits(monkeypatch):
 def test_threads_that_were_started_twice_do_not_share_their_scratch():
     """Two Python threads that make their first calls together may each start the pool."""
     weight, _ = random_matrix("Q8_0", 2048, 512)
-    x, bells = normal(50, 512), [pool._bell.__wrapped__(os.getpid(), 1) for _ in range(3)]
+    x, queues = normal(50, 512), [pool._start_worker.__wrapped__(os.getpid(), 1) for _ in range(3)]
     wanted = cpu.Stepper(threads=1).matmul(x, weight)
     for _ in range(200):
-        for bell in bells:
-            if bell.empty():
-                bell.put(True)
+        for queue in queues:
+            if queue.empty():
+                queue.put(True)
         np.testing.assert_array_equal(OPS.matmul(x, weight), wanted)
 
 

@@ -128,7 +128,9 @@ def test_a_decode_step_deep_in_the_cache(tmp_path, name, changes):
 
 def test_a_decode_step_with_an_adapter(tmp_path):
     model, reference = (with_random_adapter(each, 5) for each in pair(tmp_path, "ragged"))
+    before = sum(place.nbytes for place in model.placement().tensors.values())
     assert distance(model.logits([3]), reference.logits([3])) < 1e-4
+    assert sum(place.nbytes for place in model.placement().tensors.values()) > before  # the plain copies
 
 
 @pytest.mark.parametrize("either_path", ["many rows"], indirect=True)

@@ -41,9 +41,8 @@ from llamalab.backends.cuda.planes import STEP
 from llamalab.backends.cuda.ptx import device
 
 STEP_WORDS = STEP // 2  # of a token, in float16
-LARGEST = float32(
-    1024
-)  # a token is scaled to this. Its small values and their remainders then keep their digits
+# Each token is scaled so that this is its largest value. Its small values then keep their digits in float16.
+LARGEST = float32(1024)
 
 
 @device
