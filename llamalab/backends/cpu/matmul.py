@@ -27,7 +27,7 @@ from llamalab.files.formats import QUANTISED
 from llamalab.files.tensor import Tensor
 
 FEW_TOKENS = PANEL * 3 // 4  # up to so many, float_small_gemm.py beats filling a panel with zeros
-# The sizes of tasks, in multiplications. Each task starts with a wait for memory, so it must not be too short.
+# The sizes of tasks, in multiplications. Each task starts with a wait for memory, so short ones are slow.
 SHORTEST_TASK, GEMV_TASK, GEMM_TASK = 2**14, 2**20, 2**25
 ONLY_MATRIX = np.zeros(1, np.int64)  # what is `chosen` where there are no experts
 

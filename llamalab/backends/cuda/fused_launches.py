@@ -48,9 +48,7 @@ class Fused(Plain):
         """If `exact`, nothing is rounded to float16's digits, at some cost in speed."""
         self.exact = exact
         self.scratch: dict[Any, DeviceArray] = {}
-        self.narrowed: tuple[
-            Any, ...
-        ] = ()  # what the last product left in "halves", if it was by an adapter's A
+        self.narrowed: tuple[Any, ...] = ()  # what the last launch of `narrow` was given
 
     def _scratch(self, name: str, size: int, dtype: Any = np.float32) -> DeviceArray:
         """Memory between two launches of one call. Every block of the model uses the same."""
@@ -62,11 +60,13 @@ class Fused(Plain):
         return []
 
     def project(
-        self, out: DeviceArray, count: DeviceArray | None, projection: Projection, is_routing: bool
-    ) -> Launches:
+        self, out: DeviceArray, count: DeviceArray | None, projection: Projection, is_routing: bool,
+        recorded_x: Any,
+    ) -> Launches:  # fmt: skip
         """`count` holds how many tokens are in use. It is None where there is room for just one.
 
         A router's choice is all or nothing, and so a product that `is_routing` is always exact.
+        `recorded_x` is the input in the recording. Its address cannot identify it, since memory is reused.
         """
         tokens, exact = out.shape[0], self.exact or is_routing
         if projection.is_low_rank and tokens <= tuning.FEW_ROWS:
@@ -86,11 +86,11 @@ class Fused(Plain):
         is_skinny = not exact and tuning.is_skinny(geometry_of(projection), expected)
         parts = 2 if exact else 1
         narrowing, halves, sizes = self._narrow(count, tokens, projection, parts, for_tiles=not is_skinny)
-        # A layer's matrix has the same input as its adapter's A, which comes just before it.
-        narrowed = narrowing.kernel, projection.x.address, id(projection.norm), projection.eps
+        # Neighbouring products often share an input: a matrix and its adapter, or q and v of different types.
+        narrowed = narrowing.kernel, recorded_x, id(projection.norm), projection.eps
         if narrowed != self.narrowed:
             launches.append(narrowing)
-        self.narrowed = narrowed if projection.is_low_rank else ()
+            self.narrowed = narrowed
         operands = counts, groups, rows_of(out) // rows_of(projection.x), halves, sizes
         if is_skinny:
             return [*launches, self._skinny(out, projection, operands, matrices, expected)]

@@ -105,7 +105,7 @@ class Program:
         for op, args, out in calls:
             located = [*map(self._locate, args)]
             if op == "project":
-                located = [self._count(out), Projection(*located), out.source in self.routing]
+                located = [self._count(out), Projection(*located), out.source in self.routing, args[0]]
             yield from getattr(lower, op)(self._locate(out), *located)
 
     def _write_message(self, step: Step) -> tuple[int, int]:
