@@ -155,6 +155,13 @@ def test_a_percentile_may_be_counted_but_not_borrowed_or_sorted_in_place():
     assert "changed its argument" in refusal("nearest_rank", in_place)
 
 
+def test_a_percentile_that_never_takes_the_smallest_value_is_told_about_ranks():
+    def from_index_one(values, percent):
+        return max(nearest_rank(values, percent), sorted(values)[:2][-1])
+
+    assert "Ranks count from 1" in refusal("nearest_rank", from_index_one)
+
+
 def test_goodput_is_the_lessons_example_and_may_be_written_with_pairs():
     def with_pairs(arrivals, token_times, ttft_limit, gap_limit, gaps=slice(None)):
         good = [
@@ -266,6 +273,21 @@ def test_a_match_counts_a_repeated_block_and_a_node_of_time_zero():
 
     refusal("match_and_insert", by_index)
     refusal("match_and_insert", by_time)
+
+
+def test_a_match_must_look_beyond_the_first_child():
+    def first_child_only(node, blocks, now):
+        found = 0
+        for block in blocks:
+            if block == next(iter(node["children"]), None):
+                found += 1
+            else:
+                node["children"][block] = {"children": {}}
+            node = node["children"][block]
+            node["used"] = now
+        return found
+
+    refusal("match_and_insert", first_child_only)
 
 
 def test_a_new_node_that_replaces_its_siblings_is_explained():

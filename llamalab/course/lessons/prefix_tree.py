@@ -104,6 +104,7 @@ def match_and_insert(root, blocks, now):
         (_tree("S"), ["S", "S", "S"], 2),
         (_tree("SAS", "SC"), ["S", "A", "S", "B"], 3),
         (_tree("SA", start=0), ["S", "A"], 1),
+        (_tree("T", "SA", "SB", "SC", "U"), ["S", "B"], 6),  # neither the first child nor the last
         (_tree("SA"), [], 2),
         (_tree([(5, 9), (2, 2)]), [(5, 9), (2, 7)], 2),
     ],
