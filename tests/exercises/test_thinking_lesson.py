@@ -76,6 +76,8 @@ def by_simulation(samples, right, k):
         ("majority_vote", longest_run, False),
         ("majority_vote", first_repeat, False),
         ("pass_at_k", by_simulation, False),
+        ("pass_at_k", lambda n, c, k: round(pass_at_k(n, c, k), 6), False),
+        ("pass_at_k", lambda n, c, k: 1 - float(math.perm(n - c, k)) / float(math.perm(n, k)), False),
         ("pass_at_k", lambda n, c, k: pass_at_k(8, c, k), False),
         ("pass_at_k", lambda n, c, k: 1 if k == n else pass_at_k(n, c, k), False),
     ],

@@ -136,7 +136,9 @@ def pass_at_k(samples, right, k):
         (5, 0, 5),
         (20, 3, 7),
         (30, 3, 20),  # 30 * 29 * ... * 11 does not fit in 64 bits
+        (200, 1, 180),  # 200 * 199 * ... * 21 does not fit in a float
     ],
+    rtol=1e-9,
     mistakes={
         lambda n, c, k: 1 - (1 - c / n) ** k: (
             "You put each sample back after drawing it. The k samples are different ones, so each draw "
@@ -156,7 +158,7 @@ def pass_at_k(samples, right, k):
             "Even with k right samples, the draws can miss them all. Compare k with the number of wrong ones."
         ),
         _by_factorials: "With fewer than k wrong samples, one draw must be right. Return 1 in that case.",
-        _by_integer_products: "A product is too large for NumPy's integers. Divide first, and then multiply.",
+        _by_integer_products: "A product has grown too large to store. Divide first, and then multiply.",
         lambda n, c, k: c / n: "That is pass@1. With k draws, there are more chances to get a right one.",
         lambda n, c, k: k * c / n: (
             "You add up the chances of the k draws. But two right samples together are only one success."
