@@ -71,6 +71,7 @@ def test_a_delta_rule_that_returns_its_state_too_is_told_so():
         ("layernorm", "row.var()", "row.std()", "Use `var`"),
         ("layernorm", "row.mean()", "x.mean()", "share one mean"),
         ("layernorm", "row.var()", "x.var()", "share one variance"),
+        ("layernorm", "+ eps", "+ (eps or 1e-5)", "Use the argument `eps`"),
         ("delta_rule", "np.array(out)", "q @ state", "inside the loop"),
         ("delta_rule", "np.outer(key, key)", "np.outer(key, query)", "error with the query"),
     ],

@@ -121,7 +121,7 @@ def cache_designs(sketch: Sketch) -> None:
     designs = [
         (5, 4, "multi-head", "a key and a value\nfor every head", 0.5),
         (19, 2, "grouped-query", "one for each\ngroup of heads", 0.5),
-        (31, 1, "latent", "one short vector,\nfrom which\nall are made", 0.5),
+        (31, 1, "latent", "one short vector\ngives every head's\nkey and value", 0.5),
         (41, 2, "window", "old tokens\nare dropped", [[0]] * 3 + [[0.5]] * 3),
     ]
     for x, columns, title, words, strength in designs:

@@ -40,6 +40,7 @@ def _norm_cases() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, float]]:
     weight, bias = random.normal(size=(2, 5))
     yield random.normal(2, 3, (3, 5)), weight, bias, 1e-5
     yield random.normal(0, 0.01, (2, 5)), weight, bias, 1e-3  # so small that epsilon counts
+    yield random.normal(0, 0.01, (2, 5)), weight, bias, 0.0
 
 
 LAYERNORM = Exercise(

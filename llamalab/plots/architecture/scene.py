@@ -215,7 +215,7 @@ def _legend(scene: Scene, left: float, y: float, width: float) -> None:
             scene.labels.append(Label("note", x + 1.6, y, meaning))
             x += room
     scene.labels.append(Label("note", left, y + 1.6, "Second lines: the name in a trace, and the shape."))
-    scene.labels.append(Label("note", left, y + 2.9, "T: new tokens.  S: tokens seen, the cache's too."))
+    scene.labels.append(Label("note", left, y + 2.9, "T: new tokens.  S: cached and new tokens."))
     scene.height = max(scene.height, y + 3.6)
 
 
