@@ -177,7 +177,7 @@ def test_none_is_an_answer_and_not_a_missing_return(old, new, words):
         ("run_model", "x = my.run_block", "x += my.run_block", "not `x += `"),
         ("run_model", "blk.{i}.{name}", "{name}", "before each name"),
         ("run_model", "blk.{i}.", "blk.{i + 1}.", "blk.0.out was shown as 'blk.1.out'"),
-        ("run_model", 'see(f"blk.{i}.{name}", value)', "value", "Right on all"),
+        ("run_model", 'see(f"blk.{i}.{name}", value)', "value", "never reached `see`"),
         ("speak", "best in stop_ids", "best == min(stop_ids)", "goes on past"),
         ("speak", "best in stop_ids", "best == max(stop_ids)", "goes on past"),
         ("speak", "best in stop_ids", "reply and best in stop_ids", "It should be"),

@@ -12,6 +12,7 @@ from llamalab.generation.scheduler import schedule
 from tests.exercises.test_every_exercise import defined
 
 RIGHT = "Right on all"
+OWN_NORM = "x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-5) * "
 
 
 @pytest.mark.parametrize(
@@ -50,6 +51,36 @@ RIGHT = "Right on all"
             "Turn the keys before you remember them",
         ),
         ("run_model", 'my.embed_tokens(weights["token_embd"], ids)', 'weights["token_embd"][ids]', "F16"),
+        ("run_block", "my.swiglu(", "(lambda gate, up: gate / (1 + np.exp(-gate)) * up)(", "`my.swiglu`"),
+        ("run_block", 'my.norm(x, w["ffn_norm"])', OWN_NORM + 'w["ffn_norm"]', "`my.norm` twice"),
+        ("run_block", "my.turn(q, start)", "my.turn(q, 0)", "They need `my.turn` and `start`"),
+        ("run_model", 'my.norm(x, weights["output_norm"])', OWN_NORM + 'weights["output_norm"]', "`my.norm`"),
+        ("run_model", 'my.norm(x, weights["output_norm"])', "x", "after the last block"),
+        ("run_model", "my.embed_tokens(", "(lambda t, i: t[i].astype(np.float32))(", "`my.embed_tokens`"),
+        ("run_model", "cache[i]", "cache[-i]", "Block 1 must get `cache[1]`"),
+        ("run_model", "cache[i]", "cache[0]", "Block 1 must get `cache[1]`"),
+        ("run_model", "cache[i]", "cache", "Block 0 must get `cache[0]`"),
+        ("run_model", "cache[i]", "(cache[i][0], cache[i][1])", RIGHT),
+        ("speak", "return reply", "return np.array(reply)", "as a list"),
+        ("window_mask", "keys < sinks", "(keys < sinks) & (queries >= sinks)", "should be"),
+        (
+            "remember_rolling",
+            "my.evict(store, len(new), store.slots, store.sinks)",
+            "store.remove(store.sinks, store.sinks + max(0, store.held + len(new) - store.slots))",
+            "`my.evict`",
+        ),
+        ("remember_rolling", "my.evict(", "store.held + len(new) > store.slots and my.evict(", RIGHT),
+        ("quantise_cache", "np.where(scales == 0, 1, scales)", "(scales + 1e-5)", "should be"),
+        ("quantise_cache", "np.where(scales == 0, 1, scales)", "np.maximum(scales, 1e-8)", RIGHT),
+        ("quantise_cache", "scales == 0", "x.sum(axis=-1, keepdims=True) == 0", "should be"),
+        ("remember_quantised", "scales, start, my)", "scales, 0, my)", "Pass `start` on"),
+        (
+            "remember_quantised",
+            "codes, scales = my.quantise_cache(new, store.bits)",
+            "scales = np.abs(new).max(axis=-1, keepdims=True) / (2 ** (store.bits - 1) - 1)\n"
+            "    codes = np.round(new / scales)",
+            "`my.quantise_cache`",
+        ),
         # An answer from a copy of the lesson whose starter had no check for a full cache.
         ("remember", "end > len(stored)", "False", RIGHT),
         (

@@ -146,6 +146,8 @@ class NoPrefill(LlamalabError):
 
 def _with_work(function: Function, step: ToyStep, ids: list[int], stop_ids: set[int], max_tokens: int) -> Any:
     reply = function(step, ids, stop_ids, max_tokens)
+    if isinstance(reply, np.ndarray | tuple):
+        raise LlamalabError("Return the reply as a list")
     if len(ids) > 2 and step.longest == 1 and step.fed >= len(ids) + len(reply or ()) - 1:
         raise NoPrefill(
             "the prompt went in a token at a time, which reads every weight for each. Use one call"

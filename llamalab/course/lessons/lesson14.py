@@ -13,7 +13,7 @@ from llamalab._errors import LlamalabError
 from llamalab.backends import reference
 from llamalab.course.exercise import Exercise, Function
 from llamalab.course.lessons.engine_parts import EMBED_TOKENS, REMEMBER, SPEAK, embed_tokens, remember
-from llamalab.course.lessons.refusals import unchanged
+from llamalab.course.lessons.refusals import must_call, unchanged
 
 
 def run_block(x: np.ndarray, start: int, w: dict, cache: np.ndarray, my: "Any", see: "Any") -> np.ndarray:
@@ -79,7 +79,7 @@ def _toy_weights(dim: int) -> dict[str, Any]:
     ends = dict(
         token_embd=matrix(10, dim).astype(np.float16), output_norm=1 + matrix(dim), output=matrix(10, dim)
     )
-    return {**ends, "blocks": [block(), block()]}
+    return {**ends, "blocks": [block(), block(), block()]}
 
 
 @dataclass(repr=False)
@@ -137,7 +137,12 @@ def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
 
     def call(ids: list[int], start: int) -> Any:
         x = embed_tokens(table, ids)
-        with unchanged({"x": x, "w": w}):
+        with (
+            unchanged({"x": x, "w": w}),
+            must_call(my, "swiglu", "in the MLP"),
+            must_call(my, "attend", "for the attention"),
+            must_call(my, "norm", "twice: before the attention, and before the MLP", times=2),
+        ):
             return function(x, start, w, cache, my, _unseen)
 
     my.remember, my.attend = watched_remember, watched_attend
@@ -167,8 +172,9 @@ class Misnamed(LlamalabError):
 
 
 def _through_model(function: Function, feeding: Feeding) -> np.ndarray:
-    """A block's values need not be shown. But under a wrong name, the comparison would pass over them."""
-    weights, cache, my = _toy_weights(feeding.dim), np.zeros((2, 2, 8, 2, 4), np.float32), toy_parts()
+    """The comparison would pass over a block's values if they were not shown, or had a wrong name."""
+    weights, caches, my = _toy_weights(feeding.dim), np.zeros((3, 2, 8, 2, 4), np.float32), toy_parts()
+    block_norm = {"norm": my.norm}  # so that a block's norms do not count as the last norm
     shown: list[str] = []
 
     def note(name: str, value: np.ndarray) -> np.ndarray:
@@ -176,16 +182,25 @@ def _through_model(function: Function, feeding: Feeding) -> np.ndarray:
         return value
 
     def watched_block(x: np.ndarray, start: int, w: dict, cache: np.ndarray, my: Any, see: Any) -> np.ndarray:
-        shown.clear()
-        out = run_block(x, start, w, cache, my, see)
         i = [np.array_equal(w["attn_q"], block["attn_q"]) for block in weights["blocks"]].index(True)
-        if shown and shown[-1] != f"blk.{i}.out":
+        if np.shape(cache) != caches[i].shape or not np.shares_memory(cache[0], caches[i][0]):
+            raise LlamalabError(f"Block {i} must get `cache[{i}]`, where it keeps its own keys and values")
+        shown.clear()
+        out = run_block(x, start, w, cache, SimpleNamespace(**vars(my) | block_norm), see)
+        if not shown:
+            raise Misnamed(f"blk.{i}.out never reached `see`")
+        if shown[-1] != f"blk.{i}.out":
             raise Misnamed(f"blk.{i}.out was shown as {shown[-1]!r}")
         return out
 
     def call(ids: list[int], start: int) -> Any:
-        with unchanged({"ids": ids, "weights": weights}):
-            return function(ids, start, weights, cache, my, note)
+        with (
+            unchanged({"ids": ids, "weights": weights}),
+            must_call(my, "norm", "after the last block, with `weights['output_norm']`"),
+            must_call(my, "run_block", "for each block"),
+            must_call(my, "embed_tokens", "to pick the rows, and to convert them from F16"),
+        ):
+            return function(ids, start, weights, caches, my, note)
 
     my.run_block = watched_block
     return feeding.results(call)
@@ -263,7 +278,7 @@ def run_block(x, start, w, cache, my, see):
             "shape of x": "In some models, a token's heads do not hold `dim` numbers in all. Join them with "
             "`.reshape(len(x), -1)`.",
             "no rope": "Nothing was turned. The queries and the keys both go through `my.turn`.",
-            "raw queries": "The keys were turned, but attention got queries that were not.",
+            "raw queries": "The queries were not turned to their positions. They need `my.turn` and `start`.",
             "raw keys": "Attention got keys that were never turned. Turn them before you remember them.",
             "turned values": "You turned the values too. RoPE is for queries and keys alone.",
             "replaced": "Attention's output replaced the stream. Add it to `x`.",
@@ -280,15 +295,13 @@ def run_block(x, start, w, cache, my, see):
 def _slipped_model(
     slip: str, ids: list[int], start: int, weights: dict, cache: Any, my: Any, see: Any
 ) -> Any:
-    x = first = embed_tokens(weights["token_embd"], ids)
-    if slip == "F16":
-        x = weights["token_embd"][ids]
+    x = first = my.embed_tokens(weights["token_embd"], ids)
     for i, w in enumerate(weights["blocks"]):
-        slots = cache[0 if slip == "one cache" else i]
+        prefix = "" if slip == "no number" else f"blk.{i}."
         given, at = first if slip == "no chain" else x, 0 if slip == "no start" else start
-        out = my.run_block(given, at, w, slots, my, see if slip == "no number" else _unseen)
+        out = my.run_block(given, at, w, cache[i], my, lambda name, value, p=prefix: see(p + name, value))
         x = x + out if slip == "added" else out
-    h = x if slip == "no norm" else my.norm(x, weights["output_norm"])
+    h = my.norm(x, weights["output_norm"])
     logits = h @ weights["token_embd" if slip == "tied" else "output"].T
     return {"last row": logits[-1], "no output": h, "softmax": reference.softmax(logits)}.get(slip, logits)
 
@@ -310,13 +323,10 @@ def run_model(ids, start, weights, cache, my, see):
     mistakes={
         partial(_slipped_model, slip): hint
         for slip, hint in {
-            "F16": "The embedding is still F16. Get it from `my.embed_tokens`, which converts it to F32.",
-            "one cache": "The blocks overwrite each other's keys and values. Give block `i` its `cache[i]`.",
             "no chain": "Every block got the embedding. Each should get the output of the block before.",
             "added": "A block returns the whole stream, its input included. Write `x = `, and not `x += `.",
             "no number": "Give block `i` a `see` that puts `f'blk.{i}.'` before each name, counting from 0.",
             "no start": "The prefill is right, but each later call begins again at 0. Pass `start` on.",
-            "no norm": "There is one more norm after the last block, with `weights['output_norm']`.",
             "tied": "You scored with `token_embd`. Not every model ties the two, so use `weights['output']`.",
             "last row": "You returned only the last token's logits. Return a row for every token.",
             "no output": "These are not logits yet. Multiply by `weights['output'].T`.",

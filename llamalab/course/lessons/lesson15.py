@@ -33,7 +33,7 @@ def window_mask(tokens, seen, window, sinks):
         "A key must be no later than its query. Then it must be either recent or a sink.",
         "Recent is `keys > queries - window`. Join arrays with `&` and `|`, each comparison in brackets.",
     ],
-    cases=[(2, 6, 2, 1), (4, 4, 2, 0), (6, 6, 3, 2), (1, 9, 3, 2), (3, 3, 8, 4), (3, 7, 1, 0)],
+    cases=[(2, 6, 2, 1), (4, 4, 2, 0), (6, 6, 3, 2), (1, 9, 3, 2), (3, 3, 8, 4), (3, 7, 1, 0), (5, 5, 1, 3)],
     observe=as_a_mask,
     mistakes={
         partial(_slipped_mask, slip): hint
@@ -172,6 +172,7 @@ def _cache_cases() -> Iterator[tuple[np.ndarray, int]]:
     x = np.random.default_rng(15).standard_normal((3, 2, 4), np.float32)
     yield from [(x, 4), (x, 8)]
     yield x * np.array([[[1], [0]]], np.float32), 3
+    yield np.array([[[0.001, -0.001, 0.0002, -0.0002]]], np.float32), 8  # small, and its sum is 0
 
 
 QUANTISE_CACHE = Exercise(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -42,6 +43,19 @@ def _contents(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_contents(item) for item in value]
     return (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+
+class UnusedPart(LlamalabError):
+    pass
+
+
+@contextmanager
+def must_call(my: Any, name: str, purpose: str, times: int = 1) -> Iterator[None]:
+    """Refuse an answer that does not call this part of `my`, since the learner may replace the part."""
+    with patch.object(my, name, wraps=getattr(my, name)) as part:
+        yield
+    if part.call_count < times:
+        raise UnusedPart(f"It must call `my.{name}` {purpose}")
 
 
 def as_a_mask(function: Function, *arguments: Any) -> Any:

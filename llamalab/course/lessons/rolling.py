@@ -11,7 +11,7 @@ import numpy as np
 from llamalab._errors import LlamalabError
 from llamalab.course.exercise import Description, Exercise, Function
 from llamalab.course.lessons.engine_parts import remember
-from llamalab.course.lessons.refusals import FREE_SLOTS, unchanged
+from llamalab.course.lessons.refusals import FREE_SLOTS, must_call, unchanged
 
 
 def remember_rolling(store: "Any", new: np.ndarray, start: int, my: "Any") -> np.ndarray:
@@ -90,7 +90,11 @@ def rolling_exercise(evict: Function) -> Exercise:
         returned: Any = None
         for new, start in arrivals.calls(np.arange(1, 30, dtype=np.float32).reshape(-1, 1, 1)):
             end = store.held + len(new)
-            with unchanged({"new": new}), unchanged({f"store.rows[{end}:]": store.rows[end:]}, FREE_SLOTS):
+            with (
+                unchanged({"new": new}),
+                unchanged({f"store.rows[{end}:]": store.rows[end:]}, FREE_SLOTS),
+                must_call(my, "evict", "to make room", times=int(end > store.slots)),
+            ):
                 returned = function(store, new, start, my)
             if returned is None:
                 return None
@@ -146,17 +150,29 @@ def _slipped_quantised(slip: str, store: Any, new: np.ndarray, start: int, my: A
 
 def quantised_exercise(evict: Function, quantise_cache: Function) -> Exercise:
     def observe(function: Function, arrivals: Arrivals) -> Any:
-        my = SimpleNamespace(evict=evict, quantise_cache=quantise_cache, remember_rolling=remember_rolling)
+        starts: list[int] = []
+
+        def watched_rolling(store: Any, new: np.ndarray, start: int, my: Any) -> np.ndarray:
+            if start != starts[-1]:
+                raise LlamalabError("Pass `start` on to `my.remember_rolling`")
+            return remember_rolling(store, new, start, my)
+
+        my = SimpleNamespace(evict=evict, quantise_cache=quantise_cache, remember_rolling=watched_rolling)
         codes = ToyStore(arrivals.slots, arrivals.sinks, (2, 3), np.int8)
         scales = ToyStore(arrivals.slots, arrivals.sinks, (2, 1))
         store, returned = SimpleNamespace(codes=codes, scales=scales, bits=arrivals.bits), None
         for new, start in arrivals.calls(np.random.default_rng(15).standard_normal((20, 2, 3), np.float32)):
-            with unchanged({"new": new}):
+            starts.append(start)
+            with (
+                unchanged({"new": new}),
+                must_call(my, "remember_rolling", "twice: for the codes, and for the scales", times=2),
+                must_call(my, "quantise_cache", "to get the codes and scales"),
+            ):
                 returned = function(store, new, start, my)
             if returned is None:
                 return None
         if isinstance(returned, tuple):
-            return Description("a tuple, where one array of codes times scales is needed")
+            raise LlamalabError("Return one array, of codes times scales, and not a tuple")
         return np.array(returned), codes.rows[: codes.held], scales.rows[: scales.held]
 
     return Exercise(
