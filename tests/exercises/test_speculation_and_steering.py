@@ -121,6 +121,7 @@ def test_another_right_answer_passes(name, answer):
         ("lookup", lambda ids, n, most: []),
         ("lookup", lambda ids, n, most: [] if len(ids) < 2 * n else lookup(ids, n, most)),
         ("lookup", lambda ids, n, most: [] if len(ids) < most else lookup(ids, n, most)),
+        ("lookup", lambda ids, n, most: [] if len(ids) < 2 * n - 1 else lookup(ids, n, most)),
         ("lookup", by_joining_digits),
         ("lookup", by_searching_numerals),
         ("lookup", with_negative_indices),
@@ -139,6 +140,7 @@ def test_another_right_answer_passes(name, answer):
         ),  # the right distribution, and no gain
         ("accept_or_resample", lambda target, draft, guess: (1, target)),
         ("accept_or_resample", lambda target, draft, guess: guess),
+        ("expected_gain", lambda a, k, c: expected_gain(1 if a > 0.99 else a, k, c)),
         ("allowed_tokens", lambda machine, state, pieces, eos: [piece in machine[state] for piece in pieces]),
         (
             "allowed_tokens",
@@ -228,7 +230,8 @@ def test_a_loop_that_moves_start_past_every_new_token_is_told_so():
         ("speculate", "len(reply) < max_tokens", "len(reply) < min(max_tokens, 32)", "It should be"),
         ("speculate", "draft(ids + reply)", "draft(ids + reply)[: len(ids)]", "passes"),
         ("speculate", "[reply[-1]]", "verify(logits[len(unread) - 1 :], guesses)[-1:]", "called twice"),
-        ("speculate", "< max_tokens:", "< max_tokens and unread[-1] not in stop_ids:", "It should be"),
+        ("speculate", "< max_tokens:", "< max_tokens and unread[-1] not in stop_ids:", "in the prompt"),
+        ("speculate", " or len(reply) == max_tokens", "", "The last round can take the reply past"),
         ("speculate", "token in stop_ids", "stop_ids & {*ids, token}", "It should be"),
         ("speculate", "unread + guesses", "unread + draft(ids + reply)", "draft was called twice"),
         (
@@ -238,6 +241,7 @@ def test_a_loop_that_moves_start_past_every_new_token_is_told_so():
             "not with `is`",
         ),
         ("accept_or_resample", "not missing.any()", "missing.sum() < 1e-3", "It should be"),
+        ("accept_or_resample", "/ draft[guess]", "/ (draft[guess] + 1e-9)", "It should be"),
     ],
 )
 def test_a_slip_in_speculation_fails(name, old, new, words):

@@ -27,6 +27,7 @@ def _lookup_cases() -> Iterator[tuple[list[int], int, int]]:
             tokens = random.choice(vocabulary, size=random.integers(2, 4), replace=False)
             ids = random.choice(tokens, size=length).tolist()
             yield ids, int(random.integers(1, 4)), int(random.integers(7))
+    yield [7, 7, 7, 7, 7], 4, 3  # the match and the ending share all but one id
     ids = random.integers(50_000, size=270).tolist()
     near_miss = [0, *ids[1:12]]
     yield ids + near_miss + ids[:12], 12, 40  # the only match is at the very start
@@ -70,8 +71,8 @@ def lookup(ids, n, most):
                 "is": "You miss a match of large ids. Compare them with `==`, and not with `is`.",
                 "short list": "A list with fewer than `most` ids can still have a match.",
                 "match": "Your guesses begin with the match itself. Return what follows it.",
-                "no limit": "You return all that follows the match. Stop after `most` ids.",
-                "one token": "You compare too few ids. All of the last `n` must match.",
+                "no limit": "You return too many ids. Stop after `most` of them.",
+                "one token": "You accept a place that does not match. Compare each of the last `n` ids.",
                 "shorter": "When the last `n` ids have no match, return `[]`. Do not try fewer ids.",
                 "start": "You miss a match at the very start of the list.",
                 "before the ending": "The ids that follow a match may include the last `n` themselves.",

@@ -185,6 +185,8 @@ def _slipped_speculation(
         guesses = guesses[:4] if slip == "four guesses" else guesses
         if slip == "guessed stop" and not stop_ids.isdisjoint(guesses):
             break
+        if slip == "prompt stop" and unread[-1] in stop_ids:
+            break
         logits = step(unread + guesses, start)
         rows = logits if slip == "all rows" else logits[len(unread) - 1 :]
         new = verify(rows[:, ::-1] if slip == "no verify" else rows, guesses)
@@ -192,7 +194,7 @@ def _slipped_speculation(
             return (reply + new[: new.index(stops[0])])[:max_tokens]
         for index, token in enumerate(new):
             if token in stop_ids and (slip != "last only" or index == len(new) - 1):
-                if slip == "long at a stop":
+                if slip in ("long", "long at a stop"):
                     return reply
                 return [*reply, token][:max_tokens] if slip == "keeps stop" else reply[:max_tokens]
             reply.append(token)
@@ -233,6 +235,7 @@ def speculate(step, ids, draft, verify, stop_ids, max_tokens):
             "After a round, only the reply's last token is unread.",
             "last only": "You miss a stop token. Look for each token of a round in `stop_ids`.",
             "guessed stop": "You stop at a guess. Only a token that `verify` returns can end the reply.",
+            "prompt stop": "A stop token in the prompt does not end the reply. Look only at the new tokens.",
             "keeps stop": "The stop token is no part of the reply.",
             "later stop": "A round can give two stop tokens. End the reply before the earlier one.",
             "long": "The last round can take the reply past `max_tokens`. Cut it there.",
