@@ -278,6 +278,7 @@ OWN_NORM = "x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-5) * "
             RIGHT,
         ),
         ("serve", "while running or waiting:", "while waiting:", "ends while requests are running"),
+        ("serve", "running or waiting:", "running or 0 in waiting:", "should be"),
         ("remember_paged", "pool.shape[1]", "2", "does not always have 2 slots"),
         ("attend_each", "cache[layer][", "cache[layer][1 - ", "The keys go in `cache[layer][0]`"),
         ("attend_each", "my.turn(q[rows], start)", "my.turn(q[rows], 0)", "with the same `start`"),

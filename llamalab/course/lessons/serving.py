@@ -279,6 +279,7 @@ def serve(prompts, engine, scheduler, stop_ids, longest):
         ([[3, 1, 4, 1, 5, 9, 2], [2, 7], [8, 1, 8]], ToyServer(2, 3), {1}, 3),  # chunks
         ([[6], [1, 2], [6]], ToyServer(4, 9), {7, 8}, 1),  # two stop at once
         ([[6], [7]], ToyServer(2, 9), {7, 8}, 2),  # each has another stop token
+        ([[1, 2], [3]], ToyServer(1, 9), {0}, 2),  # none is running, but one still waits
         ([[4, 0]], ToyServer(1, 1), {1}, 2),  # only token 0 is left of the prompt
         ([[1, 2], [3, 1, 4, 1, 5, 9, 2]], ToyServer(2, 3), {0}, 3),  # a long prompt must not stall a reply
         ([[1, 2], [3, 1, 4, 1, 5], [2, 7]], ToyServer(2, 3, backwards=True), {0}, 3),
