@@ -59,6 +59,23 @@ def test_a_shard_may_be_a_copy_and_hold_more_but_one_device_may_not_take_everyth
     refusal("split_attention", lambda w, devices, head_size: [w] * devices)
 
 
+def test_an_answer_may_not_assume_that_the_block_holds_only_the_matrices_to_split():
+    def unpacks(w, devices):
+        gate, up, down = w.values()
+        return split_mlp({"ffn_gate": gate, "ffn_up": up, "ffn_down": down}, devices)
+
+    def cuts_everything(w, devices):
+        parts = {name: np.array_split(w[name], devices, 0 if name in MLP[:2] else 1) for name in w}
+        return [{name: parts[name][rank] for name in w} for rank in range(devices)]
+
+    def unpacks_attention(w, *sizes):
+        return split_attention(dict(zip(ATTENTION, w.values(), strict=True)), *sizes)
+
+    refusal("split_mlp", unpacks)
+    refusal("split_mlp", cuts_everything)
+    refusal("split_attention", unpacks_attention)
+
+
 def test_the_shards_may_not_come_from_a_generator_which_one_pass_would_use_up():
     assert "Return a list" in refusal("split_mlp", lambda *given: (s for s in split_mlp(*given)))
     assert "Return a list" in refusal("split_attention", lambda *given: iter(split_attention(*given)))

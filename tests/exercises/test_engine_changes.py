@@ -13,6 +13,7 @@ from tests.exercises.test_every_exercise import defined
 
 RIGHT = "Right on all"
 OWN_NORM = "x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-5) * "
+ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
 
 
 @pytest.mark.parametrize(
@@ -165,8 +166,14 @@ OWN_NORM = "x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-5) * "
         ),
         ("attend_to_cache", "range(0, cached, tile)", "reversed(range(0, cached, tile))", RIGHT),
         ("attend_to_cache", "min(first + tile, cached)", "first + tile", "count twice"),
-        ("attend_to_cache", "    cached =", "    tile = len(k)\n    cached =", "whole rows"),
-        ("attend_to_cache", "    cached =", "    tile, k = len(k), np.array(k)\n    cached =", "holds"),
+        ("attend_to_cache", "    cached =", "    tile = len(k)\n    cached =", "at most"),
+        ("attend_to_cache", "    cached =", "    tile = 4\n    cached =", "at most 2"),
+        ("attend_to_cache", "    scores =", "    tile = -(-cached // tile)\n    scores =", "at most 2"),
+        ("attend_to_cache", "q @ k[split].T", "(q @ k.T)[:, split]", "at most `tile` keys"),
+        ("attend_to_cache", "q @ k[split].T", "(q @ np.asarray(k).T)[:, split]", "holds"),
+        ("attend_to_cache", "-np.inf", "-1e4", "should be"),
+        ("tiled_attention", "scores, -np.inf)", "scores, -1e4)", "should be"),
+        ("tiled_attention", "q[i : i + tile] @ k[j : j + tile].T", ROW_OF_TILES, "keeps too much"),
         ("attend_to_cache", "q = q /", "q /=", "changed its argument number 1"),
         ("attend_each", "np.concatenate(results)", "np.vstack(results)", RIGHT),
         ("attend_each", "cache[layer][0]", "cache[layer, 0]", "a later cache is a list"),

@@ -94,6 +94,19 @@ def test_the_online_softmax_ends_at_the_log_of_the_sum_of_exponentials():
     assert best + np.log(total) == pytest.approx(np.logaddexp.reduce(scores))
 
 
+def test_the_online_softmax_must_handle_a_negative_max_and_a_tie():
+    def rescales_above_zero(best, total, scores):
+        new_best = max(best, scores.max())
+        rescale = np.exp(best - new_best) if best > 0 else 1
+        return new_best, total * rescale + np.exp(scores - new_best).sum()
+
+    def ignores_a_tie(best, total, scores):
+        return (best, total) if scores.max() == best else online_softmax(best, total, scores)
+
+    refusal("online_softmax", rescales_above_zero)
+    refusal("online_softmax", ignores_a_tie)
+
+
 def test_merging_in_any_order_gives_the_softmaxs_mix():
     scores, v = 5 * random.normal(size=(3, 9)), random.normal(size=(9, 2))
     ones = [(scores[:, [key]], np.ones((3, 1)), np.tile(v[key], (3, 1))) for key in random.permutation(9)]

@@ -10,7 +10,7 @@ import numpy as np
 from llamalab.backends.reference import softmax
 from llamalab.course.exercise import Exercise, Function
 from llamalab.course.lessons.partial_results import MERGE, ONLINE_SOFTMAX, Partial, merge, slipped_merge
-from llamalab.course.lessons.tile_watching import LONG, NARROW, TILE, watched
+from llamalab.course.lessons.tile_watching import LONG, NARROW, TILE, TooManyKeys, watched
 
 OWN_SIZE = "These heads are smaller than the model's. Use `q.shape[1]`, and not `head_size`."
 
@@ -143,8 +143,8 @@ def _tile_cases() -> Iterator[tuple[Any, ...]]:
     for tokens, head_size, tile in [(6, 4, 2), (11, 8, 4), (3, 2, 8), (5, 3, 1)]:
         yield *random.standard_normal((3, tokens, head_size), np.float32), tile
     q, k, v = random.standard_normal((3, 7, 4), np.float32)
-    yield np.round(50 * q), np.round(50 * k), v, 3  # scores that overflow exp, even in float64
-    yield *random.standard_normal((3, LONG, NARROW), np.float32), TILE
+    yield np.round(500 * q), np.round(500 * k), v, 3  # scores that overflow exp, even in float64
+    yield *random.standard_normal((3, LONG, NARROW)), TILE  # in float64, a row of tiles exceeds MOST_BYTES
 
 
 TILED_ATTENTION = Exercise(
@@ -222,13 +222,19 @@ def _split_cases() -> Iterator[tuple[Any, ...]]:
         k, v = random.standard_normal((2, seen, head_size), np.float32)
         yield random.standard_normal((tokens, head_size), np.float32), k, v, tile
     q, k, v = random.standard_normal((3, 7, 4), np.float32)
-    yield np.round(50 * q[:2]), np.round(50 * k), v, 3  # scores that overflow exp, even in float64
-    q, k, v = random.standard_normal((3, 2 * LONG, NARROW), np.float32)
+    q[0], k = -np.abs(q[0]), np.abs(k)  # every score of the first query is far below zero
+    yield np.round(500 * q[:2]), np.round(500 * k), v, 3  # scores that overflow exp, even in float64
+    q, k, v = random.standard_normal((3, 2 * LONG, NARROW))
     yield q[:48], k, v, TILE
 
 
 def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> Any:
-    return watched(function, q, k, v, tile, SimpleNamespace(partial_result=_partial_result, merge=merge))
+    def partial_result(scores: np.ndarray, v: np.ndarray) -> Partial:
+        if len(v) > max(tile, len(q)):
+            raise TooManyKeys(f"It takes {len(v):,} keys at once, and a split may have at most {tile}")
+        return _partial_result(scores, v)
+
+    return watched(function, q, k, v, tile, SimpleNamespace(partial_result=partial_result, merge=merge))
 
 
 ATTEND_TO_CACHE = Exercise(
@@ -250,7 +256,7 @@ def attend_to_cache(q, k, v, tile, my):
     mistakes={
         partial(_slipped_splits, slip): hint
         for slip, hint in {
-            "whole": "The numbers are right, but whole rows of scores exist. Take `tile` keys at a time.",
+            "whole": "The numbers are right, but a split is too long. Take at most `tile` keys at a time.",
             "no mask": "A new token can read the new tokens after it. Mask the scores of the new keys.",
             "no cache": "Cached keys are missing. Merge every split, even a short last one.",
             "no new keys": "The new tokens must also read their own keys, which are the last `len(q)`.",

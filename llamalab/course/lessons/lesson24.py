@@ -73,7 +73,7 @@ def _slipped_mlp(slip: str, w: Matrices, devices: int) -> list[Matrices]:
 def _mlp_cases() -> Iterator[tuple[Matrices, int]]:
     for dim, hidden, devices in [(2, 4, 2), (2, 5, 2), (4, 12, 3), (5, 10, 4), (6, 6, 3), (3, 7, 1)]:
         shapes = {"ffn_gate": (hidden, dim), "ffn_up": (hidden, dim), "ffn_down": (dim, hidden)}
-        yield _numbered(shapes), devices
+        yield _numbered(shapes) | {"ffn_norm": np.ones(dim)}, devices  # a real block holds more, too
 
 
 SPLIT_MLP = Exercise(
@@ -168,7 +168,7 @@ def _attention_cases() -> Iterator[tuple[Matrices, int, int]]:
     for dim, heads, kv_heads, head_size, devices in sizes:
         q, kv = heads * head_size, kv_heads * head_size
         shapes = {"attn_q": (q, dim), "attn_k": (kv, dim), "attn_v": (kv, dim), "attn_output": (dim, q)}
-        yield _numbered(shapes), devices, head_size
+        yield _numbered(shapes) | {"attn_norm": np.ones(dim)}, devices, head_size
 
 
 SPLIT_ATTENTION = Exercise(

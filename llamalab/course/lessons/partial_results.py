@@ -40,6 +40,8 @@ def online_softmax(running_max, running_sum, scores):
         (-np.inf, 0.0, np.array([-4.0, -2.0])),
         (1000.0, 2.0, np.array([1001.0, -np.inf, 998.0])),
         (900.0, 1.25, np.array([-5.0])),
+        (-3.0, 1.5, np.array([-1.0, -2.0])),
+        (2.0, 1.5, np.array([1.0, 2.0])),
     ],
     mistakes={
         partial(_slipped_softmax, slip): hint

@@ -11,7 +11,7 @@ from llamalab._errors import LlamalabError
 from llamalab.course.exercise import Function
 
 LONG, NARROW, TILE = 2048, 2, 64  # the watched case, whose scores are far larger than its q, k and v
-MOST_BYTES = 800_000  # two dozen tiles in float64; a whole row of tiles and their `exp` is more
+MOST_BYTES = 800_000  # two dozen tiles in float64; a whole row of tiles is more
 
 
 class TooManyKeys(LlamalabError):
@@ -80,5 +80,6 @@ def watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, til
         if ours:
             tracemalloc.stop()
     if peak > MOST_BYTES:
-        raise TooMuchMemory(f"It holds {size_text(peak)} at once, and a tile is {size_text(4 * tile * tile)}")
+        tile_bytes = k.itemsize * tile * tile
+        raise TooMuchMemory(f"It holds {size_text(peak)} at once, and a tile is {size_text(tile_bytes)}")
     return result
