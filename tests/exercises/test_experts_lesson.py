@@ -114,7 +114,7 @@ def f(scores, k):
     assert "The experts that you drop" in exercises.check("route", typed(answer)).message
 
 
-@pytest.mark.parametrize("places", [2, 4])
+@pytest.mark.parametrize("places", [2, 4, 6])
 def test_a_rounded_number_of_experts_fails(places):
     answer = TOKEN_BY_TOKEN.replace("return touched", f"return round(touched, {places})")
     assert exercises.check("experts_touched", typed(answer)).status == "failed"

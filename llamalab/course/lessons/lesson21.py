@@ -243,7 +243,7 @@ def experts_touched(tokens, total, used):
             "An average need not be a whole number. Do not round it."
         ),
     },
-    rtol=1e-6,
+    rtol=1e-9,
 )
 
 EXERCISES = [ROUTE, RUN_EXPERTS, EXPERTS_TOUCHED]
