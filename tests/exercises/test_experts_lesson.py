@@ -120,6 +120,13 @@ def test_a_rounded_number_of_experts_fails(places):
     assert exercises.check("experts_touched", typed(answer)).status == "failed"
 
 
+def test_a_count_that_overflows_for_the_lessons_largest_batch_is_refused():
+    def answer(tokens, total, used):
+        return total * (1 - float(total - used) ** tokens / float(total) ** tokens)
+
+    assert "OverflowError" in exercises.check("experts_touched", answer).message
+
+
 @pytest.mark.parametrize("shift", ["row[best].min()", "row[best].mean()", "max(row.max(), 0)"])
 def test_a_router_must_subtract_the_largest_of_the_chosen_scores(shift):
     answer = ROW_BY_ROW.replace("row.max()", shift).replace("np.float32", "float")

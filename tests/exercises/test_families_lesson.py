@@ -88,6 +88,13 @@ def test_a_delta_rule_that_rescales_its_keys_is_told_so():
     assert "as they are given" in exercises.check("delta_rule", answer).message
 
 
+def test_a_token_that_writes_nothing_must_still_read():
+    def answer(q, k, v, decay, beta, state):
+        return delta_rule(q, k, v, decay, beta, state) * (beta[:, None] > 0)
+
+    assert exercises.check("delta_rule", answer).status == "failed"
+
+
 def test_a_copy_from_before_the_router_moved_to_lesson_21_still_owes_it():
     mentions = grades.MENTION.findall('exercises.check("route", route)')
     assert grades.owed(["20 · From GPT-2 to today"], mentions) == ["layernorm", "delta_rule", "route"]

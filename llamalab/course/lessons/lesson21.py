@@ -221,7 +221,17 @@ def experts_touched(tokens, total, used):
         "All the tokens miss it with the probability `(1 - used / total) ** tokens`.",
         "Subtract that from 1, and multiply by the number of experts.",
     ],
-    cases=[(2, 4, 2), (1, 32, 8), (3, 32, 8), (5, 8, 2), (40, 256, 8), (7, 10, 3), (3, 6, 6), (9, 5, 1)],
+    cases=[
+        (2, 4, 2),
+        (1, 32, 8),
+        (3, 32, 8),
+        (5, 8, 2),
+        (40, 256, 8),
+        (7, 10, 3),
+        (3, 6, 6),
+        (9, 5, 1),
+        (512, 32, 8),
+    ],
     mistakes={
         (lambda tokens, total, used: min(tokens * used, total)): (
             "That is the most that a batch can touch. Two tokens often choose the same expert."
