@@ -180,6 +180,18 @@ def test_a_ring_must_use_its_link_and_must_end():
     refusal("ring_all_reduce", endless)
 
 
+def test_a_ring_that_loses_the_fractions_is_not_accused_of_bypassing_its_link():
+    def whole_numbers(chunks, rank):
+        devices = len(chunks)
+        for step in range(2 * (devices - 1)):
+            received = yield chunks[(rank - step) % devices]
+            index = (rank - step - 1) % devices
+            with np.errstate(invalid="ignore"):
+                chunks[index] = chunks[index] + received if step < devices - 1 else received.astype(int)
+
+    assert "It should be" in refusal("ring_all_reduce", whole_numbers)
+
+
 def test_whole_arrays_in_the_right_number_of_steps_are_explained():
     def whole(chunks, rank):
         message = chunks.copy()

@@ -41,6 +41,11 @@ def first_repeat(answers):
     return next((vote for vote in given if given.count(vote) > 1), given[0] if given else None)
 
 
+def none_unless_two_agree(answers):
+    given = votes(answers)
+    return None if len(set(given)) == len(given) > 1 else by_counter(answers)
+
+
 def by_bincount(answers):
     given = votes(answers)
     return max(given, key=lambda vote: np.bincount(given)[vote], default=None)
@@ -75,6 +80,7 @@ def by_simulation(samples, right, k):
         ("majority_vote", by_counting_text, False),
         ("majority_vote", longest_run, False),
         ("majority_vote", first_repeat, False),
+        ("majority_vote", none_unless_two_agree, False),
         ("pass_at_k", by_simulation, False),
         ("pass_at_k", lambda n, c, k: round(pass_at_k(n, c, k), 6), False),
         ("pass_at_k", lambda n, c, k: 1 - float(math.perm(n - c, k)) / float(math.perm(n, k)), False),

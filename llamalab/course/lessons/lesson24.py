@@ -298,7 +298,7 @@ def _reduced(function: Function, arrays: np.ndarray) -> dict[str, Any]:
     result = _run_ring(function, arrays)
     if len(arrays) > 1 and np.allclose(result["chunks"], arrays.sum(axis=0)):
         garbled = _run_ring(function, arrays, garble=True)["chunks"]
-        if not np.isnan(garbled).all():
+        if np.isclose(garbled, arrays.sum(axis=0)).any():
             raise LlamalabError("A device may learn about the others only from what it receives")
     return result | {"chunks": result["chunks"].tolist()}
 

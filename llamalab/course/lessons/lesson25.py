@@ -61,6 +61,7 @@ def majority_vote(answers):
         ([3, 7, 7, 3],),
         ([6, 2, 6, 2],),
         ([9, None, 50, 20, 80, 80, 20, 50],),
+        ([40, 17, 63],),  # no two votes agree
         ([5, 0, 0],),
         ([0, None, 0],),  # there are votes, although all of them are false
         ([12, int("300"), int("300")],),  # equal numbers that are not the same object
