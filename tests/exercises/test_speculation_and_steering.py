@@ -86,6 +86,21 @@ def with_negative_indices(ids, n, most):
     return []
 
 
+def jumping_past_each_match(ids, n, most):
+    start, guesses = 0, []
+    while start < len(ids) - n:
+        if ids[start : start + n] == ids[-n:]:
+            start += n
+            guesses = ids[start : start + most]
+        else:
+            start += 1
+    return guesses
+
+
+def finding_eos_by_its_text(machine, state, pieces, eos):
+    return allowed_tokens(machine, state, pieces, pieces.index(pieces[eos]))
+
+
 def with_a_dead_state(machine, state, pieces, eos):
     ends = [state] * len(pieces)
     for token, piece in enumerate(pieces):
@@ -125,6 +140,7 @@ def test_another_right_answer_passes(name, answer):
         ("lookup", by_joining_digits),
         ("lookup", by_searching_numerals),
         ("lookup", with_negative_indices),
+        ("lookup", jumping_past_each_match),
         ("lookup", lambda ids, n, most: lookup(ids[-100:], n, most)),
         ("lookup", lambda ids, n, most: lookup(ids[-256:], n, most)),
         ("lookup", lambda ids, n, most: lookup(ids, n, max(most, 1))),
@@ -146,6 +162,7 @@ def test_another_right_answer_passes(name, answer):
             "allowed_tokens",
             lambda machine, state, pieces, eos: allowed_tokens(machine, state, [p[:4] for p in pieces], eos),
         ),
+        ("allowed_tokens", finding_eos_by_its_text),
         ("steering_vector", lambda positive, negative: positive[0][-1] - negative[0][-1]),
     ],
 )
@@ -232,7 +249,7 @@ def test_a_loop_that_moves_start_past_every_new_token_is_told_so():
         ("speculate", "[reply[-1]]", "verify(logits[len(unread) - 1 :], guesses)[-1:]", "called twice"),
         ("speculate", "< max_tokens:", "< max_tokens and unread[-1] not in stop_ids:", "in the prompt"),
         ("speculate", " or len(reply) == max_tokens", "", "The last round can take the reply past"),
-        ("speculate", "token in stop_ids", "stop_ids & {*ids, token}", "It should be"),
+        ("speculate", "token in stop_ids", "stop_ids & {*ids, token}", "in the prompt"),
         ("speculate", "unread + guesses", "unread + draft(ids + reply)", "draft was called twice"),
         (
             "lookup",

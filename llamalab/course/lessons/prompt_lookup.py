@@ -28,6 +28,7 @@ def _lookup_cases() -> Iterator[tuple[list[int], int, int]]:
             ids = random.choice(tokens, size=length).tolist()
             yield ids, int(random.integers(1, 4)), int(random.integers(7))
     yield [7, 7, 7, 7, 7], 4, 3  # the match and the ending share all but one id
+    yield [7, 7, 7, 7], 2, 3  # the latest match overlaps an earlier one
     ids = random.integers(50_000, size=270).tolist()
     near_miss = [0, *ids[1:12]]
     yield ids + near_miss + ids[:12], 12, 40  # the only match is at the very start
