@@ -18,6 +18,7 @@ def embed_tokens(table: np.ndarray, ids: list[int]) -> np.ndarray:
 def _table_cases() -> Iterator[tuple[np.ndarray, list[int]]]:
     for ids in ([2, 0], [1], [0, 2, 2, 1]):
         yield np.array([[1, 2], [3, 4], [5, 6]], np.float16), ids
+    yield np.linspace([0, 1], [1, 0], 40_000, dtype=np.float16), [300, 39_999]  # too large for an int16
 
 
 def _with_type(function: Function, *arguments: Any) -> Any:
@@ -57,6 +58,7 @@ def _store_cases() -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
     yield np.array([1.0, 2, 3, 4]), np.array([7.0, 8]), 1  # over what an earlier text left behind
     yield np.ones((5, 2, 3)), np.arange(12.0).reshape(2, 2, 3), 3
     yield np.ones((5, 2, 3)), np.arange(6.0).reshape(1, 2, 3), 1
+    yield np.ones((2, 1, 3)), np.arange(3.0).reshape(1, 1, 3), 0
 
 
 def _with_store(function: Function, stored: np.ndarray, new: np.ndarray, start: int) -> Any:
@@ -121,7 +123,8 @@ class ToyStep:
         if self.fed > 1000:
             raise RuntimeError("the loop has fed 1,000 tokens, and seems never to end")
         so_far = remember(self.slots, np.array(ids), start)
-        return np.eye(10, dtype=np.float32)[(np.cumsum(so_far + 1) % 10)[start:]]
+        best = (np.cumsum(so_far + 1) % 10)[start:]
+        return np.eye(10, dtype=np.float32)[best] - 2  # even the largest logit may be negative
 
     def __repr__(self) -> str:
         return "<toy step: next is (sum + count of the ids so far) % 10>"
@@ -188,7 +191,7 @@ def speak(step, ids, stop_ids, max_tokens):
             "jump": "You have built the clinic's position jump. The reply's first token is at `len(ids)`.",
             "stuck": "`start` stays at the end of the prompt, so each new token overwrites the last.",
             "by one": "After the prefill, `start` must move on by the whole length of the prompt.",
-            "first row": "You read the first row of the prefill's logits. The prediction is in the last.",
+            "first row": "The prefill gives a row of logits for each token. Read only the last row.",
             "one more": "The reply is one token too long. Stop as soon as it has `max_tokens`.",
             "no stop": "The loop goes on past a token that is in `stop_ids`.",
             "keeps stop": "The stop token is no part of the reply. Stop before you append it.",

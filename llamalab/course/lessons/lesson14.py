@@ -121,11 +121,6 @@ class TurnedLate(LlamalabError):
 def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
     weights, cache, my = _toy_weights(feeding.dim), np.zeros((2, 8, 2, 4), np.float32), toy_parts()
     table, w = weights["token_embd"], weights["blocks"][0]
-    written: list[np.ndarray] = []
-
-    def watched_remember(stored: np.ndarray, new: np.ndarray, start: int) -> np.ndarray:
-        written.append(stored)
-        return remember(stored, new, start)
 
     def watched_attend(q: np.ndarray, keys: np.ndarray, values: np.ndarray) -> Any:
         if np.shares_memory(keys, cache[1]) and np.shares_memory(values, cache[0]):
@@ -145,10 +140,8 @@ def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
         ):
             return function(x, start, w, cache, my, _unseen)
 
-    my.remember, my.attend = watched_remember, watched_attend
+    my.attend = watched_attend
     result = feeding.results(call)
-    if sum(store.any() for store in cache) > len(written):
-        raise Bypassed("It writes to the cache without `my.remember`, which later lessons replace")
     _refuse_slicing(function, feeding)
     return result
 
@@ -157,14 +150,19 @@ def _refuse_slicing(function: Function, feeding: Feeding) -> None:
     """Slicing the cache gives the right numbers here, but lesson 15's stores cannot be sliced."""
     weights, cache, my = _toy_weights(feeding.dim), np.zeros((2, 8, 2, 4), np.float32), toy_parts()
     x = embed_tokens(weights["token_embd"], feeding.steps[0])
+    attended: list[np.ndarray] = []
 
     def watched_attend(q: np.ndarray, keys: np.ndarray, values: np.ndarray) -> Any:
-        if any(len(rows) == len(x) and np.shares_memory(rows, cache) for rows in (keys, values)):
-            raise Bypassed("Attend to what `my.remember` returns. Lesson 15's cache cannot be sliced")
+        attended.extend([keys, values])
         return toy_parts().attend(q, keys, values)
 
-    my.remember, my.attend = lambda stored, new, start: remember(stored, new, start).copy(), watched_attend
+    my.remember = lambda stored, new, start: remember(stored.copy(), new, start)  # leaves the cache empty
+    my.attend = watched_attend
     function(x, 0, weights["blocks"][0], cache, my, _unseen)
+    if cache.any():
+        raise Bypassed("It writes to the cache without `my.remember`, which later lessons replace")
+    if any(len(rows) == len(x) and np.shares_memory(rows, cache) for rows in attended):
+        raise Bypassed("Attend to what `my.remember` returns. Lesson 15's cache cannot be sliced")
 
 
 class Misnamed(LlamalabError):
@@ -328,7 +326,7 @@ def run_model(ids, start, weights, cache, my, see):
             "no number": "Give block `i` a `see` that puts `f'blk.{i}.'` before each name, counting from 0.",
             "no start": "The prefill is right, but each later call begins again at 0. Pass `start` on.",
             "tied": "You scored with `token_embd`. Not every model ties the two, so use `weights['output']`.",
-            "last row": "You returned only the last token's logits. Return a row for every token.",
+            "last row": "Return a 2-D array with a row for every token, even when there is only one.",
             "no output": "These are not logits yet. Multiply by `weights['output'].T`.",
             "softmax": "These are probabilities. Return the logits as they are.",
         }.items()

@@ -119,6 +119,7 @@ def evict(cache, incoming, slots, sinks):
             (5, 3, 8, 2),
             (3, 1, 8, 2),
             (0, 3, 8, 2),
+            (6, 4, 6, 2),  # only the sinks stay
         ]
     ],
     observe=_positions_left,
@@ -173,6 +174,7 @@ def _cache_cases() -> Iterator[tuple[np.ndarray, int]]:
     yield from [(x, 4), (x, 8)]
     yield x * np.array([[[1], [0]]], np.float32), 3
     yield np.array([[[0.001, -0.001, 0.0002, -0.0002]]], np.float32), 8  # small, and its sum is 0
+    yield np.array([[[3e-6, -1.2e-6, 0, 0]]], np.float32), 4  # tiny, but not a head of zeros
 
 
 QUANTISE_CACHE = Exercise(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,7 +68,7 @@ class Arrivals:
         return f"<a store with slots={self.slots} and sinks={self.sinks}, and calls with {calls}>"
 
 
-class Resized(LlamalabError):
+class Replaced(LlamalabError):
     pass
 
 
@@ -86,6 +86,7 @@ def rolling_exercise(evict: Function) -> Exercise:
     def observe(function: Function, arrivals: Arrivals) -> Any:
         """Each row holds its token's position, plus 1."""
         store = ToyStore(arrivals.slots, arrivals.sinks, (1, 1))
+        rows = store.rows
         my = SimpleNamespace(evict=evict, remember=remember)
         returned: Any = None
         for new, start in arrivals.calls(np.arange(1, 30, dtype=np.float32).reshape(-1, 1, 1)):
@@ -98,8 +99,8 @@ def rolling_exercise(evict: Function) -> Exercise:
                 returned = function(store, new, start, my)
             if returned is None:
                 return None
-        if len(store.rows) != store.slots:
-            raise Resized("`store.rows` must keep all its slots. Write into a slice of it")
+        if store.rows is not rows:
+            raise Replaced("`store.rows` must keep all its slots and its dtype. Write into a slice of it")
         if np.shape(returned)[1:] != (1, 1):
             return Description(f"an array of the shape {np.shape(returned)}")
         stored = store.rows[: store.held]
@@ -129,8 +130,8 @@ def remember_rolling(store, new, start, my):
         mistakes={
             partial(_slipped_rolling, slip): hint
             for slip, hint in {
-                "start": "The new rows must fit in the store. Evict first, and then write from slot "
-                "`store.held`, not from `start`.",
+                "start": "The new rows must fit in the store. Evict first, and only then read "
+                "`store.held`, which is the first free slot. You do not need `start`.",
                 "no sinks": "The sinks were evicted. Give `my.evict` the number in `store.sinks`.",
                 "not counted": "The store does not know of the new rows. Add their number to `store.held`.",
                 "all": "You returned the empty slots too. Cut them off.",
@@ -152,6 +153,7 @@ def quantised_exercise(evict: Function, quantise_cache: Function) -> Exercise:
     def observe(function: Function, arrivals: Arrivals) -> Any:
         starts: list[int] = []
 
+        @wraps(remember_rolling)  # so that a TypeError gives the name that the learner knows
         def watched_rolling(store: Any, new: np.ndarray, start: int, my: Any) -> np.ndarray:
             if start != starts[-1]:
                 raise LlamalabError("Pass `start` on to `my.remember_rolling`")
