@@ -121,6 +121,11 @@ def divided_by_channels(weights, inputs, alpha, quantise):
     return quantise(weights * factors) / factors
 
 
+def with_a_least_size(weights, inputs, alpha, quantise):
+    factors = np.sqrt(np.mean(inputs**2, axis=0)).clip(min=1e-4) ** alpha
+    return quantise(weights * factors) / factors
+
+
 def row_by_row(weights, inputs, alpha, quantise):
     return np.vstack([scale_and_round(row[None], inputs, alpha, quantise) for row in weights])
 
@@ -162,11 +167,13 @@ def step_in_place(weights, column, rounded, coefficients):
         ("scale_and_round", by_norm(lambda tokens: tokens - 1), False),
         ("scale_and_round", divided_by_channels, False),
         ("scale_and_round", row_by_row, False),
+        ("scale_and_round", with_a_least_size, False),
         ("gptq_step", step_in_place, False),
         ("gptq_step", lambda w, at, _, c: gptq_step(w, at, np.round(w[:, at]), c), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c[::-1]), False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block).astype(np.float16), False),
         ("decode_mxfp4", decode_by_gguf, False),
+        ("decode_mxfp4", lambda block: decode_mxfp4(block.strip()), False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block).round(8), False),
     ],
 )

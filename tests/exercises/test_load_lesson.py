@@ -152,7 +152,14 @@ def test_a_percentile_may_be_counted_but_not_borrowed_or_sorted_in_place():
 
     assert exercises.check("nearest_rank", counted) and exercises.check("nearest_rank", in_whole_numbers)
     assert "does the whole exercise" in refusal("nearest_rank", borrowed)
-    assert "changed its argument" in refusal("nearest_rank", in_place)
+    assert "`sort` and `pop` change a list" in refusal("nearest_rank", in_place)
+
+
+def test_a_percentile_may_be_of_negative_values():
+    def by_magnitude(values, percent):
+        return sorted(values, key=abs)[math.ceil(percent * len(values) / 100) - 1]
+
+    refusal("nearest_rank", by_magnitude)
 
 
 def test_a_percentile_that_never_takes_the_smallest_value_is_told_about_ranks():
@@ -248,6 +255,14 @@ def test_the_tree_may_be_walked_by_recursion():
         leaf["parent"]["children"][leaf["block"]] = None
 
     assert "Remove the key" in refusal("evict_leaf", emptied)
+
+    def ages_the_parent(root):
+        leaf = min(leaves(root), key=lambda leaf: leaf["used"])
+        evict(root)
+        if not leaf["parent"]["children"]:
+            leaf["parent"]["used"] = leaf["used"]
+
+    refusal("evict_leaf", ages_the_parent)
 
     def parent_by_block(root, order):
         parents = {leaf["block"]: leaf["parent"] for leaf in list(leaves(root))[::order]}

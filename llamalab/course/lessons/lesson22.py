@@ -40,6 +40,7 @@ def _scaling_cases() -> Iterator[tuple[np.ndarray, np.ndarray, float, Function]]
     yield random.normal(size=(3, 4)), random.normal(size=(5, 4)), 0.5, _round_matrix
     # Fixed levels show a mistake that multiplies every factor alike, which a scale would hide.
     yield random.normal(size=(2, 3)), random.normal(size=(8, 3)), 0.5, np.round
+    yield np.array([[70.0, 0.3]]), np.array([[5e-5, 1.0]]), 0.25, np.round  # a tiny channel
 
 
 def _scaling_slipped(
@@ -205,6 +206,7 @@ def _block_cases() -> Iterator[tuple[bytes]]:
     random = np.random.default_rng(0)
     for exponent in (120, 131, 90, 170):  # the last two are beyond F16, and beyond a 32-bit integer
         yield (bytes([exponent, *random.integers(256, size=16).tolist()]),)
+    yield (bytes([127] + [0x20] * 16),)  # as text, these bytes would be spaces
 
 
 def _own_decoding(function: Function, block: bytes) -> object:

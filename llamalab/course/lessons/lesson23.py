@@ -29,7 +29,7 @@ def _interpolated(values: Sequence[float], percent: int) -> float:
 
 def _rank_cases() -> Iterator[tuple[Any, int]]:
     yield from [([9, 1, 4, 2], 50), ([9, 1, 4, 2], 99), ([9, 1, 4, 2], 30), ([7, 3, 5], 100)]
-    yield from [([0.5], 99), ([2, 8, 2, 2, 5, 2], 60), ([9, 3, 6], 1)]
+    yield from [([0.5], 99), ([2, 8, 2, 2, 5, 2], 60), ([9, 3, 6], 1), ([1, -5, 3], 100)]
     random = np.random.default_rng(23)
     for count, percent in [(200, 99), (37, 90), (100, 55), (1000, 50), (130, 99), (14, 50)]:
         yield random.exponential(size=count), percent

@@ -78,7 +78,7 @@ def _matched(function: Function, root: Node, blocks: Sequence[Hashable], now: in
     for parent, _, child in _edges(root):
         if child["children"] is parent["children"]:
             raise LlamalabError('Two nodes share one dict of `"children"`. Give each new node its own `{}`')
-    return {"found": found, "times": _outline(root)}
+    return {"returned": found, "time of each node": _outline(root)}
 
 
 MATCH_AND_INSERT = Exercise(
@@ -190,6 +190,7 @@ def evict_leaf(root):
         (_tree("S"),),
         (_tree("SA", "SB", "SA"),),
         (_tree("SABC", "SD"),),
+        (_tree("SA", "S"),),  # the parent becomes a leaf, and keeps its own time
         (_tree("SA", "TB", "SC"),),
         (_tree("TA", "SAB", "SCB", "U", "TA", "SAB"),),
         (_tree("SAB", "T", "SAB", "SC"),),

@@ -146,6 +146,8 @@ def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome, none_can_be_r
     if changed := theirs.changed - right.changed:
         which = f" number {min(changed) + 1}" if len(theirs.arguments) > 1 else ""
         advice = "Work on a copy. Operators such as `+=` and `*=` change an array in place."
+        if isinstance(theirs.arguments[min(changed)], list):
+            advice += " Methods such as `sort` and `pop` change a list in place."
         return f"{given} changed its argument{which}, which the caller still needs. {advice}"
     if _works_in_place(right) and not _works_in_place(theirs):
         return f"{given} left its arguments as they were, and it should work in place."
