@@ -166,7 +166,7 @@ def tiled_attention(q, k, v, tile):
     mistakes={
         partial(_slipped_tiles, slip): hint
         for slip, hint in {
-            "whole": "The numbers are right, but whole rows of scores exist. Take the keys in tiles too.",
+            "whole": "The numbers are right, but a tile is too wide. Take at most `tile` keys at a time.",
             "no mask": "The tile on the diagonal holds some of the future. Mask it with `-np.inf`.",
             "every tile": "Only the tile on the diagonal needs a mask. Those before it are all in the past.",
             "diagonal": "Only the last tile of each row counts. Merge each into the running result.",
@@ -226,6 +226,7 @@ def _split_cases() -> Iterator[tuple[Any, ...]]:
     yield np.round(500 * q[:2]), np.round(500 * k), v, 3  # scores that overflow exp, even in float64
     q, k, v = random.standard_normal((3, 2 * LONG, NARROW))
     yield q[:48], k, v, TILE
+    yield *random.standard_normal((3, 3, 4), np.float32), 4  # the cache is empty
 
 
 def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> Any:

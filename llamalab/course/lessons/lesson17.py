@@ -130,6 +130,7 @@ def allocate(table, free, tokens, block_size):
         ([3, 0], [], 8, 4),
         ([3], [5], 40, 16),
         ([4, 2, 8], [1, 6, 0], 3, 2),
+        ([4, 2, 8], [1], 2, 2),
     ],
     observe=_allocated,
     observed="ended with",
