@@ -92,7 +92,9 @@ def test_a_token_that_writes_nothing_must_still_read():
     def answer(q, k, v, decay, beta, state):
         return delta_rule(q, k, v, decay, beta, state) * (beta[:, None] > 0)
 
-    assert exercises.check("delta_rule", answer).status == "failed"
+    verdict = exercises.check("delta_rule", answer)
+    assert verdict.status == "failed"
+    assert "empty memory" not in verdict.message
 
 
 def test_a_copy_from_before_the_router_moved_to_lesson_21_still_owes_it():
