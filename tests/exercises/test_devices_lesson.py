@@ -55,7 +55,6 @@ def test_a_shard_may_be_a_copy_and_hold_more_but_one_device_may_not_take_everyth
 
     assert exercises.check("split_attention", by_groups) and exercises.check("split_mlp", by_axes)
     refusal("split_mlp", lambda w, devices: [w])
-    refusal("split_mlp", lambda w, devices: [s | {"ffn_up": s["ffn_gate"]} for s in split_mlp(w, devices)])
     refusal("split_attention", lambda w, devices, head_size: [w] * devices)
 
 
@@ -105,6 +104,17 @@ def test_shards_with_the_right_numbers_in_the_wrong_places_are_explained():
     assert "neighbouring" in refusal("split_mlp", interleaved)
     assert "transposed" in refusal("split_mlp", transposed)
     assert "each other's names" in refusal("split_mlp", exchanged)
+
+
+def test_parts_that_are_cut_from_another_matrix_of_the_same_shape_are_explained():
+    def gate_twice(*given):
+        return [shard | {"ffn_up": shard["ffn_gate"]} for shard in split_mlp(*given)]
+
+    def keys_twice(*given):
+        return [shard | {"attn_v": shard["attn_k"]} for shard in split_attention(*given)]
+
+    assert "cut from `ffn_gate`" in refusal("split_mlp", gate_twice)
+    assert "cut from `attn_k`" in refusal("split_attention", keys_twice)
 
 
 def test_the_last_shard_may_not_take_only_what_is_left_over():

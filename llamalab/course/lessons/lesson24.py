@@ -49,6 +49,8 @@ def split_mlp(w: dict, devices: int) -> list[dict]:
 
 
 def _slipped_mlp(slip: str, w: Matrices, devices: int) -> list[Matrices]:
+    if slip == "gate twice":
+        w = w | {"ffn_up": w["ffn_gate"]}
     axes = {"outputs": (0, 0, 0), "swapped": (1, 1, 0)}.get(slip, (0, 0, 1))
     size = len(w["ffn_gate"])
     kept = size // devices * devices if slip == "remainder" else size
@@ -107,6 +109,7 @@ def split_mlp(w, devices):
             "interleaved": "Give each device neighbouring components of `hidden`, as `np.array_split` does.",
             "transposed": "Your parts of `ffn_down` are transposed. Keep them as (outputs, inputs).",
             "exchanged": "The parts of `ffn_gate` and `ffn_up` are under each other's names.",
+            "gate twice": "Your parts of `ffn_up` are cut from `ffn_gate`.",
             "one dict": "Every device has the last device's parts. Make a new dict for each one.",
         }.items()
     },
@@ -135,6 +138,8 @@ def _slipped_attention(slip: str, w: Matrices, devices: int, head_size: int) -> 
     elif slip in ("dim", "groups of 2", "groups of 3"):
         group = {"groups of 2": 2, "groups of 3": 3}.get(slip, w["attn_q"].shape[1] // len(w["attn_k"]))
         q_rows = np.arange(group * kv_rows.size).reshape(len(kv_rows), -1)
+    elif slip == "keys twice":
+        w = w | {"attn_v": w["attn_k"]}
     elif slip == "no group":
         q_rows = kv_rows
     elif slip == "interleaved":
@@ -211,6 +216,7 @@ def split_attention(w, devices, head_size):
             "rounded up": "The devices' numbers of KV heads may differ by at most one. Use `np.array_split`.",
             "last larger": "The first devices take the extra KV heads, as in `np.array_split`.",
             "first takes the rest": "A device takes at most one extra KV head, as in `np.array_split`.",
+            "keys twice": "Your parts of `attn_v` are cut from `attn_k`.",
             "all keys": (
                 "Cut `attn_k` and `attn_v` too, so that each device stores only its own part of the cache."
             ),
