@@ -210,7 +210,7 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ("tiled_attention", "q[i : i + tile] @ k[j : j + tile].T", ROW_OF_TILES, "keeps too much"),
         ("attend_to_cache", "q = q /", "q /=", "changed its argument number 1"),
         ("attend_each", "np.concatenate(results)", "np.vstack(results)", RIGHT),
-        ("attend_each", "cache[layer][0]", "cache[layer, 0]", "a later cache is a list"),
+        ("attend_each", "cache[layer][0]", "cache[layer, 0]", "the cache may be a list"),
         ("attend_each", "cache[layer][1]", "cache[layer][0]", "should be"),
         ("attend_each", "v[rows], start", "my.turn(v[rows], start), start", "The values do not"),
         ("attend_each", "first_row += len(ids)", "first_row = len(ids)", "Add up the rows"),

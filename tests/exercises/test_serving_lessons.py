@@ -94,7 +94,7 @@ def test_the_online_softmax_ends_at_the_log_of_the_sum_of_exponentials():
     assert best + np.log(total) == pytest.approx(np.logaddexp.reduce(scores))
 
 
-def test_the_online_softmax_must_handle_a_negative_max_and_a_tie():
+def test_the_online_softmax_must_handle_a_negative_max_a_max_of_zero_and_a_tie():
     def rescales_above_zero(best, total, scores):
         new_best = max(best, scores.max())
         rescale = np.exp(best - new_best) if best > 0 else 1
@@ -103,7 +103,11 @@ def test_the_online_softmax_must_handle_a_negative_max_and_a_tie():
     def ignores_a_tie(best, total, scores):
         return (best, total) if scores.max() == best else online_softmax(best, total, scores)
 
+    def starts_again_at_zero(best, total, scores):
+        return online_softmax(best or -np.inf, total, scores)
+
     refusal("online_softmax", rescales_above_zero)
+    refusal("online_softmax", starts_again_at_zero)
     refusal("online_softmax", ignores_a_tie)
 
 

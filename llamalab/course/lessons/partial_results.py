@@ -42,6 +42,7 @@ def online_softmax(running_max, running_sum, scores):
         (900.0, 1.25, np.array([-5.0])),
         (-3.0, 1.5, np.array([-1.0, -2.0])),
         (2.0, 1.5, np.array([1.0, 2.0])),
+        (0.0, 1.5, np.array([1.0, -1.0])),
     ],
     mistakes={
         partial(_slipped_softmax, slip): hint

@@ -64,7 +64,7 @@ class Layers(list):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple):
-            raise TypeError("write cache[layer][0], not cache[layer, 0], since a later cache is a list")
+            raise TypeError("write cache[layer][0], not cache[layer, 0], because the cache may be a list")
         return super().__getitem__(index)
 
 
