@@ -252,6 +252,18 @@ def test_a_loop_that_moves_start_past_every_new_token_is_told_so():
         ("speculate", "token in stop_ids", "stop_ids & {*ids, token}", "in the prompt"),
         ("speculate", "unread + guesses", "unread + draft(ids + reply)", "draft was called twice"),
         (
+            "speculate",
+            "logits = step",
+            "if guesses and guesses[0] in stop_ids: break\n        logits = step",
+            "You stop at a guess",
+        ),
+        (
+            "lookup",
+            "ids[end - n : end] == ids[-n:]",
+            "ids[end - n : end][-2:] == ids[-n:][-2:]",
+            "does not match",
+        ),
+        (
             "lookup",
             "ids[end - n : end] == ids[-n:]",
             "all(a is b for a, b in zip(ids[end - n : end], ids[-n:]))",

@@ -19,6 +19,7 @@ def lookup(ids: list[int], n: int, most: int) -> list[int]:
 def _lookup_cases() -> Iterator[tuple[list[int], int, int]]:
     yield [9, 5, 6, 7, 8, 1, 4, 5, 6], 2, 3  # the lesson's two examples
     yield [7, 7, 7], 2, 3
+    yield [1, 2, 3, 4, 9, 2, 3, 5, 6, 1, 2, 3], 3, 1  # a later place matches only the last two ids
     random = np.random.default_rng(4)  # the tests check that this seed catches each known slip
     # Few different ids make many matches and near misses. These share digits, and `is` fails on 1001.
     vocabulary = [0, 1, 11, 1001]

@@ -85,6 +85,7 @@ def _loop_cases() -> Iterator[tuple[ToyTarget, list[int], ToyDraft, set[int], in
     yield ToyTarget(), [3], ToyDraft([3], [6]), {0}, 8
     yield ToyTarget(), [1, 2], ToyDraft([4], []), {8}, 2  # a stop token just past the limit is rare
     yield ToyTarget(), [1, 0], ToyDraft([0], []), {0}, 2  # a stop token in the prompt, and in no guess
+    yield ToyTarget(), [1, 2], ToyDraft([1], [2]), {4}, 3  # the first guess is a stop token, and is wrong
     random = np.random.default_rng(4)  # the tests check that this seed catches each known slip
     # Short replies come first, as the easiest to follow. A long reply needs few stop tokens, or none.
     sizes = [(limit, 3) for limit in range(12)] + [(24, 1)] * 6 + [(36, 0)] * 4
