@@ -126,6 +126,12 @@ def with_a_least_size(weights, inputs, alpha, quantise):
     return quantise(weights * factors) / factors
 
 
+def test_a_wrong_size_is_not_taken_for_another_mistake():
+    assert "plain rounding" not in exercises.check("scale_and_round", with_a_least_size).message
+    one_too_few = by_norm(lambda tokens: tokens - 1)
+    assert "by the number of tokens" in exercises.check("scale_and_round", one_too_few).message
+
+
 def row_by_row(weights, inputs, alpha, quantise):
     return np.vstack([scale_and_round(row[None], inputs, alpha, quantise) for row in weights])
 
@@ -174,6 +180,7 @@ def step_in_place(weights, column, rounded, coefficients):
         ("decode_mxfp4", lambda block: decode_mxfp4(block).astype(np.float16), False),
         ("decode_mxfp4", decode_by_gguf, False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block.strip()), False),
+        ("decode_mxfp4", lambda block: decode_mxfp4(block.strip(b"\0").ljust(17, b"\0")), False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block).round(8), False),
     ],
 )

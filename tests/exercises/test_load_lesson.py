@@ -169,6 +169,13 @@ def test_a_percentile_that_never_takes_the_smallest_value_is_told_about_ranks():
     assert "Ranks count from 1" in refusal("nearest_rank", from_index_one)
 
 
+def test_a_percent_read_as_a_fraction_is_not_taken_for_another_mistake():
+    def one_is_all(values, percent):
+        return nearest_rank(values, 100 if percent == 1 else percent)
+
+    assert refusal("nearest_rank", one_is_all).startswith("Given")
+
+
 def test_goodput_is_the_lessons_example_and_may_be_written_with_pairs():
     def with_pairs(arrivals, token_times, ttft_limit, gap_limit, gaps=slice(None)):
         good = [
@@ -205,6 +212,24 @@ def test_a_reply_of_one_token_can_end_the_run():
         return good / (max(map(max, longer)) - arrivals[0])
 
     refusal("goodput", ends_with_a_longer_reply)
+
+
+def test_requests_may_arrive_together_and_a_run_may_take_under_a_second():
+    def count(arrivals, token_times, *limits):
+        return goodput(arrivals, token_times, *limits) * (max(map(max, token_times)) - arrivals[0])
+
+    def by_dict(arrivals, token_times, *limits):
+        times_of = dict(zip(arrivals, token_times, strict=True))
+        return goodput(list(times_of), list(times_of.values()), *limits)
+
+    def by_index(arrivals, token_times, *limits):
+        return goodput(arrivals, [token_times[arrivals.index(arrival)] for arrival in arrivals], *limits)
+
+    def at_least_a_second(arrivals, token_times, *limits):
+        return count(arrivals, token_times, *limits) / max(1, max(map(max, token_times)) - arrivals[0])
+
+    for answer in (by_dict, by_index, at_least_a_second):
+        refusal("goodput", answer)
 
 
 def test_the_tree_finds_what_a_table_of_whole_prefixes_finds():
@@ -288,6 +313,18 @@ def test_a_match_counts_a_repeated_block_and_a_node_of_time_zero():
 
     refusal("match_and_insert", by_index)
     refusal("match_and_insert", by_time)
+
+
+def test_a_match_counts_a_node_that_was_added_at_the_same_time():
+    def older_only(node, blocks, now):
+        found = 0
+        for block in blocks:
+            node = node["children"].setdefault(block, {"used": now, "children": {}})
+            found += node["used"] < now
+            node["used"] = now
+        return found
+
+    refusal("match_and_insert", older_only)
 
 
 def test_a_match_must_look_beyond_the_first_child():

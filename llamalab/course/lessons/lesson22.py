@@ -40,7 +40,7 @@ def _scaling_cases() -> Iterator[tuple[np.ndarray, np.ndarray, float, Function]]
     yield random.normal(size=(3, 4)), random.normal(size=(5, 4)), 0.5, _round_matrix
     # Fixed levels show a mistake that multiplies every factor alike, which a scale would hide.
     yield random.normal(size=(2, 3)), random.normal(size=(8, 3)), 0.5, np.round
-    yield np.array([[70.0, 0.3]]), np.array([[5e-5, 1.0]]), 0.25, np.round  # a tiny channel
+    yield np.array([[73.0, 0.3]]), np.array([[5e-5, 1.0]]), 0.25, np.round  # a tiny channel
 
 
 def _scaling_slipped(
@@ -94,7 +94,7 @@ def scale_and_round(weights, inputs, alpha, quantise):
                 "no alpha": "You use the sizes themselves as factors. Raise them to the power `alpha`.",
                 "root": "Your power is always 0.5. Use `alpha`.",
                 "no root": "Your sizes are mean squares. Take their square root.",
-                "no mean": "You add up the squares. Take their mean over the tokens.",
+                "no mean": "Take the mean of the squares: divide their sum by the number of tokens.",
                 "wrong count": "You divide by the number of channels. Divide by the number of tokens.",
                 "one size": "You use one size for all the channels. Take one for each, with `axis=0`.",
                 "mean magnitude": "Your sizes are means of absolute values. Use the root mean square.",
@@ -204,7 +204,7 @@ def _block_cases() -> Iterator[tuple[bytes]]:
     every_code = [16 * (15 - code) + code for code in range(16)]
     yield (bytes([127, *every_code]),)
     random = np.random.default_rng(0)
-    for exponent in (120, 131, 90, 170):  # the last two are beyond F16, and beyond a 32-bit integer
+    for exponent in (120, 131, 90, 170, 0):  # 90 is beyond F16, and 170 is beyond a 32-bit integer
         yield (bytes([exponent, *random.integers(256, size=16).tolist()]),)
     yield (bytes([127] + [0x20] * 16),)  # as text, these bytes would be spaces
 

@@ -29,9 +29,9 @@ def _interpolated(values: Sequence[float], percent: int) -> float:
 
 def _rank_cases() -> Iterator[tuple[Any, int]]:
     yield from [([9, 1, 4, 2], 50), ([9, 1, 4, 2], 99), ([9, 1, 4, 2], 30), ([7, 3, 5], 100)]
-    yield from [([0.5], 99), ([2, 8, 2, 2, 5, 2], 60), ([9, 3, 6], 1), ([1, -5, 3], 100)]
+    yield from [([0.5], 99), ([2, 8, 2, 2, 5, 2], 60), ([6, 3, 9, 4], 10), ([1, -5, 3], 100)]
     random = np.random.default_rng(23)
-    for count, percent in [(200, 99), (37, 90), (100, 55), (1000, 50), (130, 99), (14, 50)]:
+    for count, percent in [(200, 99), (37, 90), (100, 55), (1000, 50), (130, 99), (14, 50), (200, 1)]:
         yield random.exponential(size=count), percent
 
 
@@ -136,6 +136,8 @@ def _goodput_cases() -> Iterator[tuple[list[float], list[list[float]], float, fl
     yield [1, 2], [[1.25, 4.25], [2.5, 3, 3.5]], 1, 3
     yield [0, 1, 2], [[1, 4, 5], [2, 6], [3, 4]], 2, 1.5
     yield [0, 1], [[1, 2, 5], [2, 3]], 2, 1.5
+    # Three requests arrive together, and the whole run takes under a second.
+    yield [0, 0, 0, 0.1], [[0.1, 0.2], [0.2, 0.3], [0.6, 0.7], [0.7, 0.8]], 0.4, 0.2
     random = np.random.default_rng(23)
     arrivals = (5 + np.cumsum(random.exponential(size=40))).tolist()
     token_times = [

@@ -101,6 +101,7 @@ def match_and_insert(root, blocks, now):
         (_tree("SAB"), ["S", "C", "B"], 2),
         (_tree("SAB", "T"), ["S", "A"], 3),
         (_tree("SA"), ["S", "A"], 5),
+        (_tree("SAB"), ["S", "A", "C"], 1),  # two prompts at the same time
         (_tree("S"), ["S", "S", "S"], 2),
         (_tree("SAS", "SC"), ["S", "A", "S", "B"], 3),
         (_tree("SA", start=0), ["S", "A"], 1),
