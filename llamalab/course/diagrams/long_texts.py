@@ -61,7 +61,7 @@ def eviction(sketch: Sketch) -> None:
     for slot in (3, 4, 5):
         sketch.arrow(grids[0][0, slot].bottom, grids[1][0, slot - 2].top, color="blue")
     notes = ["Each number is a position.\n0 is the sink.", "The rest move down, and\nkeep their positions."]
-    for grid, note in zip(grids, [*notes, "Positions count on."], strict=True):
+    for grid, note in zip(grids, [*notes, "They get the next\ntwo positions."], strict=True):
         sketch.note(39, grid.right[1], note, ha="left")
 
 

@@ -59,6 +59,7 @@ def _store_cases() -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
     yield np.ones((5, 2, 3)), np.arange(12.0).reshape(2, 2, 3), 3
     yield np.ones((5, 2, 3)), np.arange(6.0).reshape(1, 2, 3), 1
     yield np.ones((2, 1, 3)), np.arange(3.0).reshape(1, 1, 3), 0
+    yield np.zeros(2, np.float32), np.array([2049], np.float32), 0  # F16 would round it to 2048
 
 
 def _with_store(function: Function, stored: np.ndarray, new: np.ndarray, start: int) -> Any:
@@ -139,6 +140,7 @@ def _loop_cases() -> Iterator[tuple[ToyStep, list[int], set[int], int]]:
         ([1], {0}, 0),
         ([1, 2], {0, 5}, 3),  # stops at once
         ([9], {3, 4}, 6),  # the reply begins with token 0
+        ([2, 4], {4}, 3),  # a stop token in the prompt stops nothing
     ]:
         yield ToyStep(), ids, stop_ids, max_tokens
 

@@ -65,7 +65,8 @@ class Arrivals:
         calls += " token" if self.counts == [1] else " tokens"
         if self.first_position:
             calls += f", from position {self.first_position}"
-        return f"<a store with slots={self.slots} and sinks={self.sinks}, and calls with {calls}>"
+        store = f"store of {self.bits}-bit codes" if self.bits else "store"
+        return f"<a {store} with slots={self.slots} and sinks={self.sinks}, and calls with {calls}>"
 
 
 class Replaced(LlamalabError):
@@ -89,7 +90,8 @@ def rolling_exercise(evict: Function) -> Exercise:
         rows = store.rows
         my = SimpleNamespace(evict=evict, remember=remember)
         returned: Any = None
-        for new, start in arrivals.calls(np.arange(1, 30, dtype=np.float32).reshape(-1, 1, 1)):
+        numbers = arrivals.first_position + np.arange(1, 30, dtype=np.float32)
+        for new, start in arrivals.calls(numbers.reshape(-1, 1, 1)):
             end = store.held + len(new)
             with (
                 unchanged({"new": new}),
@@ -124,7 +126,7 @@ def remember_rolling(store, new, start, my):
             (Arrivals(4, 1, [4, 1]),),
             (Arrivals(6, 2, [5, 3, 1, 2]),),
             (Arrivals(5, 0, [3, 3, 3]),),
-            (Arrivals(6, 1, [2, 1], first_position=100),),
+            (Arrivals(6, 1, [2, 1], first_position=2048),),  # F16 would round the row 2049
         ],
         observe=observe,
         mistakes={
