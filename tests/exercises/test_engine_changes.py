@@ -81,7 +81,7 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ("speak", "return reply", "return np.array(reply)", "as a list"),
         ("evict", "excess > 0", "0 < excess < len(cache) - sinks", "need room too"),
         ("quantise_cache", "scales == 0", "scales < 1e-6", "should be"),
-        ("quantise_cache", "np.where(scales == 0, 1, scales)", "(scales + 1e-8)", RIGHT),
+        ("quantise_cache", "np.where(scales == 0, 1, scales)", "(scales + 1e-8)", "exactly 0"),
         (
             "remember_rolling",
             "store.rows[store.held : end] = new",
@@ -103,7 +103,7 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ),
         ("remember_rolling", "my.evict(", "store.held + len(new) > store.slots and my.evict(", RIGHT),
         ("quantise_cache", "np.where(scales == 0, 1, scales)", "(scales + 1e-5)", "should be"),
-        ("quantise_cache", "np.where(scales == 0, 1, scales)", "np.maximum(scales, 1e-8)", RIGHT),
+        ("quantise_cache", "np.where(scales == 0, 1, scales)", "np.maximum(scales, 1e-8)", "exactly 0"),
         ("quantise_cache", "scales == 0", "x.sum(axis=-1, keepdims=True) == 0", "should be"),
         ("remember_quantised", "scales, start, my)", "scales, 0, my)", "Pass `start` on"),
         (

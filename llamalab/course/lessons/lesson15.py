@@ -149,7 +149,8 @@ def _slipped_quantiser(slip: str, x: np.ndarray, bits: int) -> tuple[np.ndarray,
     axes = {"tokens": (0, 2), "heads": (1, 2)}.get(slip, (2,))
     peaks = (x if slip == "signed" else np.abs(x)).max(axis=axes, keepdims=True)
     scales = peaks / {"7": 7, "127": 127, "half": 2 ** (bits - 1)}.get(slip, 2 ** (bits - 1) - 1)
-    steps = x / np.where(scales == 0, np.nan if slip == "zeros" else 1, scales)
+    divisors = np.where(scales == 0, np.nan if slip == "zeros" else 1, scales)
+    steps = x / (scales + 1e-8 if slip == "epsilon" else divisors)
     codes = {"cut": np.trunc(steps), "unrounded": steps}.get(slip, np.round(steps))
     return codes, scales[..., 0] if slip == "flat" else scales
 
@@ -175,6 +176,7 @@ def _cache_cases() -> Iterator[tuple[np.ndarray, int]]:
     yield x * np.array([[[1], [0]]], np.float32), 3
     yield np.array([[[0.001, -0.001, 0.0002, -0.0002]]], np.float32), 8  # small, and its sum is 0
     yield np.array([[[3e-6, -1.2e-6, 0, 0]]], np.float32), 4  # tiny, but not a head of zeros
+    yield np.array([[[3e-30, -1.2e-30, 0, 0]]], np.float32), 4
 
 
 QUANTISE_CACHE = Exercise(
@@ -202,6 +204,7 @@ def quantise_cache(x, bits):
             "half": "The largest code is one less than that: 7 for 4 bits, and 127 for 8.",
             "cut": "Take the nearest code, with `np.round`. `astype` and `//` do not round to the nearest.",
             "zeros": "A head of zeros has the scale 0, and 0 / 0 is NaN. Divide that head by 1 instead.",
+            "epsilon": "A tiny head came out as zeros. Change the divisor only where the scale is exactly 0.",
             "unrounded": "The codes must be whole numbers, or nothing is saved. Round them.",
             "flat": "Keep the scales' last axis, with `keepdims=True`, so that `codes * scales` works.",
         }.items()
