@@ -111,6 +111,14 @@ def test_the_online_softmax_must_handle_a_negative_max_a_max_of_zero_and_a_tie()
     refusal("online_softmax", ignores_a_tie)
 
 
+def test_the_online_softmax_must_not_round_its_max():
+    def whole_max(best, total, scores):
+        new_best = max(best, int(scores.max()))
+        return new_best, total * np.exp(best - new_best) + np.exp(scores - new_best).sum()
+
+    refusal("online_softmax", whole_max)
+
+
 def test_merging_in_any_order_gives_the_softmaxs_mix():
     scores, v = 5 * random.normal(size=(3, 9)), random.normal(size=(9, 2))
     ones = [(scores[:, [key]], np.ones((3, 1)), np.tile(v[key], (3, 1))) for key in random.permutation(9)]

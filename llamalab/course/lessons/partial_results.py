@@ -40,7 +40,7 @@ def online_softmax(running_max, running_sum, scores):
         (-np.inf, 0.0, np.array([-4.0, -2.0])),
         (1000.0, 2.0, np.array([1001.0, -np.inf, 998.0])),
         (900.0, 1.25, np.array([-5.0])),
-        (-3.0, 1.5, np.array([-1.0, -2.0])),
+        (-3.25, 1.5, np.array([-1.5, -2.0])),
         (2.0, 1.5, np.array([1.0, 2.0])),
         (0.0, 1.5, np.array([1.0, -1.0])),
     ],
@@ -51,7 +51,7 @@ def online_softmax(running_max, running_sum, scores):
             "grow": "The old sum must shrink, not grow: the factor is `exp(running_max - new_max)`.",
             "forget": "The old sum is lost. Rescale it, and add the new terms to it.",
             "tile's best": "The running max may be larger than any of these scores. Keep the larger.",
-            "own origin": "Subtract the new running max from the scores, and not this tile's own max.",
+            "own origin": "Subtract the new running max from the scores, and not their own max.",
             "overflow": "`exp` of a large score is infinite. Subtract first, and then take `exp`.",
         }.items()
     },
