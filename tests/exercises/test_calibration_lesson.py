@@ -177,6 +177,8 @@ def step_in_place(weights, column, rounded, coefficients):
         ("gptq_step", step_in_place, False),
         ("gptq_step", lambda w, at, _, c: gptq_step(w, at, np.round(w[:, at]), c), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c[::-1]), False),
+        ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c) if all(w[:, at] - r) else w.copy(), False),
+        ("decode_mxfp4", lambda block: decode_mxfp4(block[:1] + block.lstrip(block[:1])), False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block).astype(np.float16), False),
         ("decode_mxfp4", decode_by_gguf, False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block.strip()), False),

@@ -155,6 +155,13 @@ def test_a_percentile_may_be_counted_but_not_borrowed_or_sorted_in_place():
     assert "`sort` and `pop` change a list" in refusal("nearest_rank", in_place)
 
 
+def test_a_rank_just_over_a_whole_number_is_rounded_up():
+    def nearly_up(values, percent):
+        return sorted(values)[max(int(percent * len(values) / 100 + 0.9), 1) - 1]
+
+    refusal("nearest_rank", nearly_up)
+
+
 def test_a_percentile_may_be_of_negative_values():
     def by_magnitude(values, percent):
         return sorted(values, key=abs)[math.ceil(percent * len(values) / 100) - 1]

@@ -128,6 +128,8 @@ def _step_cases() -> Iterator[tuple[np.ndarray, int, np.ndarray, np.ndarray]]:
         weights = random.normal(size=shape)
         rounded = np.round(weights[:, column] / 0.3) * 0.3
         yield weights, column, rounded, random.normal(size=shape[1] - column - 1)
+    # The first row's weight is already on a level, so only the second row has an error.
+    yield np.array([[1.0, 2.0], [0.25, 3.0]]), 0, np.array([1.0, 0.0]), np.array([0.5])
 
 
 def _step_slipped(
@@ -207,6 +209,7 @@ def _block_cases() -> Iterator[tuple[bytes]]:
     for exponent in (120, 131, 90, 170, 0):  # 90 is beyond F16, and 170 is beyond a 32-bit integer
         yield (bytes([exponent, *random.integers(256, size=16).tolist()]),)
     yield (bytes([127] + [0x20] * 16),)  # as text, these bytes would be spaces
+    yield (bytes([126] * 17),)  # a byte of codes may equal the scale's byte
 
 
 def _own_decoding(function: Function, block: bytes) -> object:

@@ -33,6 +33,7 @@ def _rank_cases() -> Iterator[tuple[Any, int]]:
     random = np.random.default_rng(23)
     for count, percent in [(200, 99), (37, 90), (100, 55), (1000, 50), (130, 99), (14, 50), (200, 1)]:
         yield random.exponential(size=count), percent
+    yield random.exponential(size=99), 99  # the rank is 98.01, only just over a whole number
 
 
 NEAREST_RANK = Exercise(
