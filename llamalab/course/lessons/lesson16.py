@@ -137,6 +137,12 @@ def _watched_unless_ours(function: Function, *arguments: Any) -> Any:
     return function(*arguments) if function is tiled_attention else watched(function, *arguments)
 
 
+def _lowest_scores() -> tuple[Any, ...]:
+    """A case whose scores are below -1e36, so that a large negative number cannot stand in for -inf."""
+    q, k = np.full((3, 1), 1e18, np.float32), np.float32([[-4e18], [-3e18], [-2e18]])
+    return q, k, np.float32([[2], [4], [9]]), 2
+
+
 def _tile_cases() -> Iterator[tuple[Any, ...]]:
     zeros, random = np.zeros((3, 1), np.float32), np.random.default_rng(16)
     yield zeros, zeros, np.array([[2], [4], [9]], np.float32), 2
@@ -144,6 +150,7 @@ def _tile_cases() -> Iterator[tuple[Any, ...]]:
         yield *random.standard_normal((3, tokens, head_size), np.float32), tile
     q, k, v = random.standard_normal((3, 7, 4), np.float32)
     yield np.round(500 * q), np.round(500 * k), v, 3  # scores that overflow exp, even in float64
+    yield _lowest_scores()
     yield *random.standard_normal((3, LONG, NARROW)), TILE  # in float64, a row of tiles exceeds MOST_BYTES
 
 
@@ -227,6 +234,7 @@ def _split_cases() -> Iterator[tuple[Any, ...]]:
     q, k, v = random.standard_normal((3, 2 * LONG, NARROW))
     yield q[:48], k, v, TILE
     yield *random.standard_normal((3, 3, 4), np.float32), 4  # the cache is empty
+    yield _lowest_scores()
 
 
 def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> Any:
