@@ -194,6 +194,8 @@ def f(machine, state, pieces, eos):
         ("if at is None", "if not at", "stops at state 0"),
         ("at is not None", "bool(at)", "may end in state 0"),
         ("if at is None:", "if at in (None, len(machine) - 1):", "stops at the last state"),
+        ("if at is None:", "if at is None or not machine[at]:", "stops at the last state"),
+        ("at is not None", "at is not None and not piece.startswith('<')", "It should be"),
         ("len(machine) - 1", "3", "The last state is"),
         ("state == len(machine) - 1", "machine[state] == machine[-1]", "EOS is allowed too early"),
         ("token == eos", "piece == '<end>'", "Find it by its id"),
@@ -249,6 +251,12 @@ def test_a_loop_that_moves_start_past_every_new_token_is_told_so():
         ("speculate", "[reply[-1]]", "verify(logits[len(unread) - 1 :], guesses)[-1:]", "called twice"),
         ("speculate", "< max_tokens:", "< max_tokens and unread[-1] not in stop_ids:", "in the prompt"),
         ("speculate", " or len(reply) == max_tokens", "", "The last round can take the reply past"),
+        (
+            "speculate",
+            "for token in new:",
+            "if len(reply + new) > max_tokens: break\n        for token in new:",
+            "You drop the whole last round",
+        ),
         ("speculate", "token in stop_ids", "stop_ids & {*ids, token}", "in the prompt"),
         ("speculate", "unread + guesses", "unread + draft(ids + reply)", "draft was called twice"),
         (

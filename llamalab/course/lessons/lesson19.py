@@ -31,7 +31,7 @@ def _allowed_cases() -> Iterator[tuple[list[dict[str, int]], int, list[str], int
     pieces = ["4", "42", "7]", "0", "4th", "]", "<end>"]
     yield number, 1, pieces, 6
     yield number, 3, pieces, 6
-    yield number, 2, ["<end>", "]]", "20", "2]", "]2", "["], 0
+    yield number, 2, ["<end>", "]]", "20", "2]", "]2", "2x", "]x", "["], 0
     yield number, 0, ["[", "<end>", "[7]", "[0", "[[", "7"], 1
     back_to_zero = [{"a": 1}, {"b": 0, "!": 2}, {}]
     yield back_to_zero, 1, ["b", "ba", "bab", "bb", "ba!", "!a", "<end>"], 6
@@ -46,6 +46,7 @@ def _allowed_cases() -> Iterator[tuple[list[dict[str, int]], int, list[str], int
     yield number, 3, ["<end>", "]", "<end>"], 0  # EOS has the id 0, and another token has its text
     yield [{" ": 1}, {"a": 2}, {}], 0, [" a", "a", " ", " a ", "<end>"], 4  # a space is a character
     yield [{"A": 1}, {"b": 1}], 0, ["A", "a", "Ab", "AB", "<end>"], 4  # upper and lower case differ
+    yield [{"<": 1}, {"b": 1, ">": 2}, {}], 0, ["<", "<b>", "<end>"], 2  # only EOS is special
     yield [{"a": 1}, {"a": 2}, {"a": 2}], 1, ["a", "b", "<end>"], 2  # the same arrows as the last state
     yield number, 1, ["4", "]", "4", "<end>"], 3  # two tokens have the same text
     yield number, 1, ["4", "]", "4"], 2  # an earlier token has the text of EOS

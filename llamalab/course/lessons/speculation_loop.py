@@ -192,6 +192,8 @@ def _slipped_speculation(
         logits = step(unread + guesses, start)
         rows = logits if slip == "all rows" else logits[len(unread) - 1 :]
         new = verify(rows[:, ::-1] if slip == "no verify" else rows, guesses)
+        if slip == "drops a round" and len(reply + new) > max_tokens:
+            break
         if slip == "later stop" and (stops := [token for token in stop_ids if token in new]):
             return (reply + new[: new.index(stops[0])])[:max_tokens]
         for index, token in enumerate(new):
@@ -240,6 +242,7 @@ def speculate(step, ids, draft, verify, stop_ids, max_tokens):
             "prompt stop": "A stop token in the prompt does not end the reply. Look only at the new tokens.",
             "keeps stop": "The stop token is no part of the reply.",
             "later stop": "A round can give two stop tokens. End the reply before the earlier one.",
+            "drops a round": "You drop the whole last round. Keep the tokens that fit in `max_tokens`.",
             "long": "The last round can take the reply past `max_tokens`. Cut it there.",
             "long at a stop": "A stop token may come after the limit. Cut that reply at `max_tokens` too.",
         }.items()
