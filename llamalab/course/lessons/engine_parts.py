@@ -140,6 +140,7 @@ def _loop_cases() -> Iterator[tuple[ToyStep, list[int], set[int], int]]:
         ([1], {0}, 0),
         ([1, 2], {0, 5}, 3),  # stops at once
         ([9], {3, 4}, 6),  # the reply begins with token 0
+        ([8], {0}, 3),  # the reply repeats a token
         ([2, 4], {4}, 3),  # a stop token in the prompt stops nothing
     ]:
         yield ToyStep(), ids, stop_ids, max_tokens

@@ -101,7 +101,7 @@ class Feeding:
 
 
 def _feeding_cases() -> Iterator[tuple[Feeding]]:
-    for steps in ([[3]], [[3, 1, 4]], [[3, 1, 4], [1]], [[2, 7], [1, 8, 2], [8]]):
+    for steps in ([[3]], [[3, 1, 4]], [[3, 1, 4], [1]], [[2, 7], [1, 8, 2]], [[2, 7], [1, 8, 2], [8]]):
         yield (Feeding(steps),)
     yield (Feeding([[3, 1, 4]], dim=12),)
 
@@ -118,6 +118,10 @@ class TurnedLate(LlamalabError):
     pass
 
 
+class TurnedTooFar(LlamalabError):
+    pass
+
+
 def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
     weights, cache, my = _toy_weights(feeding.dim), np.zeros((2, 8, 2, 4), np.float32), toy_parts()
     table, w = weights["token_embd"], weights["blocks"][0]
@@ -126,12 +130,20 @@ def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
         if np.shares_memory(keys, cache[1]) and np.shares_memory(values, cache[0]):
             raise Swapped("Attention got its keys from `cache[1]`, and its values from `cache[0]`")
         stored = cache[0][: len(keys)]
-        if not np.array_equal(keys, stored) and np.array_equal(keys, my.turn(stored, 0)):
+        if not np.array_equal(keys, stored) and np.array_equal(keys, toy_parts().turn(stored, 0)):
             raise TurnedLate("Turn the keys before you remember them. Lesson 15 moves them to other slots")
         return toy_parts().attend(q, keys, values)
 
     def call(ids: list[int], start: int) -> Any:
-        x = embed_tokens(table, ids)
+        x, end = embed_tokens(table, ids), start + len(ids)
+
+        def watched_turn(x: np.ndarray, start: int) -> Any:
+            """Scores depend only on distances, so the result would hide a shift of every position."""
+            if start + len(x) > end:
+                raise TurnedTooFar("It turns the tokens past their positions. The first one is at `start`")
+            return toy_parts().turn(x, start)
+
+        my.turn = watched_turn
         with (
             unchanged({"x": x, "w": w}),
             must_call(my, "swiglu", "in the MLP"),
