@@ -106,9 +106,28 @@ def test_the_online_softmax_must_handle_a_negative_max_a_max_of_zero_and_a_tie()
     def starts_again_at_zero(best, total, scores):
         return online_softmax(best or -np.inf, total, scores)
 
+    def forgets_a_negative_max(best, total, scores):
+        new_best = scores.max() if best < 0 else max(best, scores.max())
+        return new_best, total * np.exp(best - new_best) + np.exp(scores - new_best).sum()
+
+    refusal("online_softmax", forgets_a_negative_max)
     refusal("online_softmax", rescales_above_zero)
     refusal("online_softmax", starts_again_at_zero)
     refusal("online_softmax", ignores_a_tie)
+
+
+def test_a_max_that_rises_by_a_thousand_must_not_overflow():
+    def divides(best, total, scores):
+        new_best = max(best, scores.max())
+        return new_best, total / math.exp(new_best - best) + np.exp(scores - new_best).sum()
+
+    def adds_at_the_first_max(a, b):
+        best = np.maximum(a[0], b[0])
+        to_a, to_best = np.exp(b[0] - a[0]), np.exp(a[0] - best)
+        return best, (a[1] + b[1] * to_a) * to_best, (a[2] + b[2] * to_a) * to_best
+
+    refusal("merge", adds_at_the_first_max)
+    assert "OverflowError" in refusal("online_softmax", divides)
 
 
 def test_the_online_softmax_must_not_round_its_max():

@@ -43,6 +43,8 @@ def online_softmax(running_max, running_sum, scores):
         (-3.25, 1.5, np.array([-1.5, -2.0])),
         (2.0, 1.5, np.array([1.0, 2.0])),
         (0.0, 1.5, np.array([1.0, -1.0])),
+        (-1.5, 1.25, np.array([-4.0, -2.0])),
+        (2.0, 1.5, np.array([1000.0, 999.0])),
     ],
     mistakes={
         partial(_slipped_softmax, slip): hint
@@ -84,7 +86,7 @@ def _merge_cases() -> Iterator[tuple[Partial, Partial]]:
 
     yield part([0], [1], [[10]]), part([np.log(2)], [1], [[40]])
     mixes = np.random.default_rng(16).normal(size=(2, 3, 2))
-    for lift in (0, 1000):
+    for lift in (0, 1000, np.array([[0, 1000, 0], [1000, 0, 0]])):  # the last puts the maxima far apart
         bests = lift + np.array([[1, 4, -2], [3, 2, -2]])
         yield part(bests[0], [1.5, 2, 1], mixes[0]), part(bests[1], [1.25, 3, 2], mixes[1])
 
