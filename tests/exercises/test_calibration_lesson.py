@@ -183,6 +183,7 @@ def step_in_place(weights, column, rounded, coefficients):
         ("decode_mxfp4", decode_by_gguf, False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block.strip()), False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block.strip(b"\0").ljust(17, b"\0")), False),
+        ("decode_mxfp4", lambda block: decode_mxfp4(block[:1] + block[1:].lstrip(b"\0")), False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block).round(8), False),
     ],
 )

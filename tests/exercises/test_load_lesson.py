@@ -221,6 +221,18 @@ def test_a_reply_of_one_token_can_end_the_run():
     refusal("goodput", ends_with_a_longer_reply)
 
 
+def test_a_reply_of_one_token_does_not_inherit_the_gaps_of_the_reply_before():
+    def with_old_gaps(arrivals, token_times, ttft_limit, gap_limit):
+        good, longest_gap = 0, 0
+        for arrival, times in zip(arrivals, token_times, strict=True):
+            if len(times) > 1:
+                longest_gap = np.diff(times).max()
+            good += times[0] - arrival <= ttft_limit and longest_gap <= gap_limit
+        return good / (max(map(max, token_times)) - arrivals[0])
+
+    refusal("goodput", with_old_gaps)
+
+
 def test_requests_may_arrive_together_and_a_run_may_take_under_a_second():
     def count(arrivals, token_times, *limits):
         return goodput(arrivals, token_times, *limits) * (max(map(max, token_times)) - arrivals[0])

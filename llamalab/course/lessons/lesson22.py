@@ -210,6 +210,7 @@ def _block_cases() -> Iterator[tuple[bytes]]:
         yield (bytes([exponent, *random.integers(256, size=16).tolist()]),)
     yield (bytes([127] + [0x20] * 16),)  # as text, these bytes would be spaces
     yield (bytes([126] * 17),)  # a byte of codes may equal the scale's byte
+    yield (bytes([126] + [0] * 15 + [0xB5]),)  # the codes may begin with zeros
 
 
 def _own_decoding(function: Function, block: bytes) -> object:

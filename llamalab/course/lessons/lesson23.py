@@ -137,6 +137,7 @@ def _goodput_cases() -> Iterator[tuple[list[float], list[list[float]], float, fl
     yield [1, 2], [[1.25, 4.25], [2.5, 3, 3.5]], 1, 3
     yield [0, 1, 2], [[1, 4, 5], [2, 6], [3, 4]], 2, 1.5
     yield [0, 1], [[1, 2, 5], [2, 3]], 2, 1.5
+    yield [0, 1], [[1, 4], [2]], 2, 1.5  # a reply of one token, after a reply with a long gap
     # Three requests arrive together, and the whole run takes under a second.
     yield [0, 0, 0, 0.1], [[0.1, 0.2], [0.2, 0.3], [0.6, 0.7], [0.7, 0.8]], 0.4, 0.2
     random = np.random.default_rng(23)
@@ -169,7 +170,7 @@ def goodput(arrivals, token_times, ttft_limit, gap_limit):
             "stops": "One bad request must not end the count. Go on to the requests after it.",
             "TTFT as a gap": "The wait for the first token is not a gap. It has a limit of its own.",
             "one token": "A reply of one token has no gaps, and the largest of nothing is an error.",
-            "mean": "Every gap must be within the limit. A mean hides one long pause.",
+            "mean": "Every gap must be within the limit. One long pause makes a request bad.",
             "either": "A good request meets both limits, and not just one of them.",
             "no gaps": "Check the gaps between the tokens as well as the TTFT.",
             "strict": "A time that is exactly at its limit is within it.",
