@@ -12,7 +12,7 @@ from llamalab.course.lessons.refusals import FREE_SLOTS, unchanged
 
 
 def embed_tokens(table: np.ndarray, ids: list[int]) -> np.ndarray:
-    return table[ids].astype(np.float32)  # pick first, so that only these rows are widened
+    return table[ids].astype(np.float32)  # pick first, so that only these rows are converted
 
 
 def _table_cases() -> Iterator[tuple[np.ndarray, list[int]]]:
@@ -21,8 +21,14 @@ def _table_cases() -> Iterator[tuple[np.ndarray, list[int]]]:
     yield np.linspace([0, 1], [1, 0], 40_000, dtype=np.float16), [300, 39_999]  # too large for an int16
 
 
+def _refuse_list(rows: Any) -> None:
+    if isinstance(rows, list | tuple):
+        raise LlamalabError("Return the rows as one NumPy array, which the engine's next part needs")
+
+
 def _with_type(function: Function, *arguments: Any) -> Any:
     rows = function(*arguments)
+    _refuse_list(rows)
     return None if rows is None else (rows, str(np.asarray(rows).dtype))
 
 
@@ -33,11 +39,11 @@ def embed_tokens(table, ids):
     """table: (vocabulary, dim) in F16; ids: a list -> (tokens, dim) in F32."""
     raise NotImplementedError
 ''',
-    hints=["An array takes a list of row numbers as its index.", "`.astype(np.float32)` widens them."],
+    hints=["An array takes a list of row numbers as its index.", "`.astype(np.float32)` converts them."],
     cases=_table_cases,
     observe=_with_type,
     mistakes={
-        lambda table, ids: table[ids]: "The rows are still F16, whose squares would overflow. Widen them.",
+        lambda table, ids: table[ids]: "The rows are still F16, whose squares would overflow. Convert them.",
         lambda table, ids: table[ids].astype(float): "Python's `float` is F64. Ask for `np.float32`.",
         lambda table, ids: table[:, ids].T.astype(np.float32): "You took columns. Each token has a row.",
     },
@@ -60,12 +66,14 @@ def _store_cases() -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
     yield np.ones((5, 2, 3)), np.arange(6.0).reshape(1, 2, 3), 1
     yield np.ones((2, 1, 3)), np.arange(3.0).reshape(1, 1, 3), 0
     yield np.zeros(2, np.float32), np.array([2049], np.float32), 0  # F16 would round it to 2048
+    yield np.array([0.0, 2, 0, 0]), np.array([0.0]), 2  # a slot that holds 0 may be in use
 
 
 def _with_store(function: Function, stored: np.ndarray, new: np.ndarray, start: int) -> Any:
     end = start + len(new)
     with unchanged({f"stored[{end}:]": stored[end:]}, FREE_SLOTS):
         returned = function(stored, new, start)
+    _refuse_list(returned)
     return {"returned": np.asarray(returned).tolist(), f"stored[:{end}]": stored[:end].tolist()}
 
 
@@ -158,7 +166,7 @@ def _with_work(function: Function, step: ToyStep, ids: list[int], stop_ids: set[
         raise NoPrefill(
             "the prompt went in a token at a time, which reads every weight for each. Use one call"
         )
-    return None if reply is None else {"reply": reply, "fed tokens again": step.fed > len(ids) + len(reply)}
+    return None if reply is None else {"reply": reply, "fed too many": step.fed > len(ids) + len(reply)}
 
 
 def _slipped_loop(slip: str, step: ToyStep, ids: list[int], stop_ids: set[int], max_tokens: int) -> list[int]:
@@ -190,7 +198,8 @@ def speak(step, ids, stop_ids, max_tokens):
     mistakes={
         partial(_slipped_loop, slip): hint
         for slip, hint in {
-            "no cache": "The reply is right, but tokens are fed more than once. Feed only the new token.",
+            "no cache": "The reply is right, but too many tokens were fed. Feed each token only once, and "
+            "stop calling `step` when the reply ends.",
             "jump": "You have built the clinic's position jump. The reply's first token is at `len(ids)`.",
             "stuck": "`start` stays at the end of the prompt, so each new token overwrites the last.",
             "by one": "After the prefill, `start` must move on by the whole length of the prompt.",
