@@ -211,6 +211,7 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ("attend_to_cache", "min(first + tile, cached)", "first + tile", "count twice"),
         ("attend_to_cache", "    cached =", "    tile = len(k)\n    cached =", "at most"),
         ("attend_to_cache", "    cached =", "    tile = 4\n    cached =", "at most 2"),
+        ("attend_to_cache", "    cached =", "    tile = len(q)\n    cached =", "at most 2"),
         ("attend_to_cache", "    scores =", "    tile = -(-cached // tile)\n    scores =", "at most 2"),
         ("attend_to_cache", "q @ k[split].T", "(q @ k.T)[:, split]", "at most `tile` keys"),
         ("attend_to_cache", "q @ k[split].T", "(q @ np.asarray(k).T)[:, split]", "holds"),

@@ -225,7 +225,7 @@ def _slipped_splits(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile
 def _split_cases() -> Iterator[tuple[Any, ...]]:
     random = np.random.default_rng(16)
     yield np.zeros((2, 1), np.float32), np.zeros((3, 1), np.float32), np.array([[2], [4], [9]], np.float32), 2
-    for tokens, seen, head_size, tile in [(1, 7, 4, 2), (3, 11, 5, 4), (3, 8, 4, 3), (5, 7, 3, 2)]:
+    for tokens, seen, head_size, tile in [(1, 7, 4, 2), (3, 11, 5, 4), (3, 8, 4, 3), (5, 9, 3, 2)]:
         k, v = random.standard_normal((2, seen, head_size), np.float32)
         yield random.standard_normal((tokens, head_size), np.float32), k, v, tile
     q, k, v = random.standard_normal((3, 7, 4), np.float32)
@@ -238,8 +238,10 @@ def _split_cases() -> Iterator[tuple[Any, ...]]:
 
 
 def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> Any:
+    cached = v[: len(v) - len(q)]  # the new tokens are taken together, however many they are
+
     def partial_result(scores: np.ndarray, v: np.ndarray) -> Partial:
-        if len(v) > max(tile, len(q)):
+        if len(v) > tile and np.isin(np.asarray(v), cached).any():
             raise TooManyKeys(f"It takes {len(v):,} keys at once, and a split may have at most {tile}")
         return _partial_result(scores, v)
 
