@@ -293,6 +293,8 @@ def test_the_tree_may_be_walked_by_recursion():
     assert "the time 0" in refusal("evict_leaf", partial(evict, key=lambda leaf: leaf["used"] or math.inf))
     for best in (100, 1000, 10**9):  # as if the search began with this time, and not with infinity
         refusal("evict_leaf", partial(evict, key=lambda leaf, best=best: min(leaf["used"], best)))
+    for convert in (str, int):
+        refusal("evict_leaf", partial(evict, key=lambda leaf, convert=convert: convert(leaf["used"])))
 
     def emptied(root):
         leaf = min(leaves(root), key=lambda leaf: leaf["used"])

@@ -168,6 +168,10 @@ def _slipped_eviction(slip: str, root: Node) -> None:
         del parent["children"][block]
 
 
+def _leaf(used: float) -> Node:
+    return {"used": used, "children": {}}
+
+
 def _evicted(function: Function, root: Node) -> dict[str, int | None]:
     root = copy.deepcopy(root)
     function(root)
@@ -200,6 +204,7 @@ def evict_leaf(root):
         (_tree("SA", "SB", "T", start=0),),
         (_tree("SA", "TA", "UA", "SA"),),  # three leaves have the same block
         (_tree("SA", "SB", "SA", start=2_000_000_000),),  # as large as the times of a real clock
+        ({"used": 0, "children": {"S": _leaf(9.75), "T": _leaf(9.5), "U": _leaf(10)}},),
     ],
     observe=_evicted,
     observed="left the times",
