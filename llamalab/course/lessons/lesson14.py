@@ -122,6 +122,36 @@ class TurnedTooFar(LlamalabError):
     pass
 
 
+class WrongRecord(LlamalabError):
+    pass
+
+
+def _records(function: Function, *arguments: Any) -> tuple[Any, dict[str, np.ndarray]]:
+    """The result of a prefill, and each array that it gave to `see`."""
+    recorded: dict[str, np.ndarray] = {}
+
+    def see(name: str, value: np.ndarray) -> np.ndarray:
+        recorded[name] = np.copy(value)
+        return value
+
+    return function(*arguments, toy_parts(), see), recorded
+
+
+def _same_numbers(found: Any, expected: np.ndarray) -> bool:
+    return np.size(found) == expected.size and np.allclose(np.ravel(found), expected.ravel(), atol=1e-4)
+
+
+def _refuse_wrong_records(function: Function, solution: Function, *arguments: Any) -> None:
+    """With the wrong array under a name, the lesson's comparison would blame an engine that is right."""
+    result, recorded = _records(function, *arguments)
+    right_result, right_records = _records(solution, *arguments)
+    if not _same_numbers(result, right_result):
+        return  # the mistake in the result matters more, and has its own message
+    for name, expected in right_records.items():
+        if name in recorded and not _same_numbers(recorded[name], expected):
+            raise WrongRecord(f"The array that it gives to `see` as `{name}` is not the lesson's `{name}`")
+
+
 def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
     weights, cache, my = _toy_weights(feeding.dim), np.zeros((2, 8, 2, 4), np.float32), toy_parts()
     table, w = weights["token_embd"], weights["blocks"][0]
@@ -155,6 +185,8 @@ def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
     my.attend = watched_attend
     result = feeding.results(call)
     _refuse_slicing(function, feeding)
+    prompt = embed_tokens(table, feeding.steps[0])
+    _refuse_wrong_records(function, run_block, prompt, 0, w, np.zeros_like(cache))
     return result
 
 
@@ -213,7 +245,9 @@ def _through_model(function: Function, feeding: Feeding) -> np.ndarray:
             return function(ids, start, weights, caches, my, note)
 
     my.run_block = watched_block
-    return feeding.results(call)
+    result = feeding.results(call)
+    _refuse_wrong_records(function, run_model, feeding.steps[0], 0, weights, np.zeros_like(caches))
+    return result
 
 
 def _slipped_block(slip: str, x: Any, start: int, w: dict, cache: np.ndarray, my: Any, see: Any) -> Any:
