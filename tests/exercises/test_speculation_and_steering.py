@@ -279,6 +279,9 @@ def test_a_loop_that_moves_start_past_every_new_token_is_told_so():
         ),
         ("accept_or_resample", "not missing.any()", "missing.sum() < 1e-3", "It should be"),
         ("accept_or_resample", "/ draft[guess]", "/ (draft[guess] + 1e-9)", "It should be"),
+        ("accept_or_resample", "/ draft[guess]", "/ max(draft[guess], 1e-8)", "It should be"),
+        ("accept_or_resample", "not missing.any()", "chance == 0 or not missing.any()", "the target itself"),
+        ("expected_gain", "guesses * cost", "guesses * min(cost, 1)", "It should be"),
     ],
 )
 def test_a_slip_in_speculation_fails(name, old, new, words):

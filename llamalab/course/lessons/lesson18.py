@@ -30,6 +30,8 @@ def _rule_cases() -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
     yield target, target.copy(), 1  # nothing is missing
     yield target, np.array([0.4999, 0.2001, 0.3]), 1  # very little is missing
     yield np.array([0.6, 0.399999, 1e-6]), np.array([0.2, 0.799996, 4e-6]), 2  # a very unlikely guess
+    yield np.array([0.6, 0.4 - 8e-9, 8e-9]), np.array([0.2, 0.8 - 4e-9, 4e-9]), 2  # and one that is accepted
+    yield np.array([0.0, 0.5, 0.5]), np.array([0.4, 0.5, 0.1]), 0  # the target never chooses the guess
     target, draft = np.random.default_rng(0).dirichlet(np.ones(20), 2)
     yield target, draft, int(np.argsort(target / draft)[5])
 
@@ -109,7 +111,15 @@ def expected_gain(acceptance, guesses, cost):
         "One token is sure. Guess 1 adds one with the chance `acceptance`, and guess 2 needs both to hold.",
         "The tokens are `1 + a + a**2 + ... + a**guesses`, and the cost is `1 + guesses * cost`.",
     ],
-    cases=[(0.5, 2, 0.2), (0.8, 4, 0.1), (0.999, 3, 0.0), (0.0, 4, 0.25), (1.0, 4, 0.5), (0.7, 0, 0.3)],
+    cases=[
+        (0.5, 2, 0.2),
+        (0.8, 4, 0.1),
+        (0.999, 3, 0.0),
+        (0.0, 4, 0.25),
+        (1.0, 4, 0.5),
+        (0.7, 0, 0.3),
+        (0.9, 3, 1.5),
+    ],
     mistakes={
         lambda a, k, c: (1 + a * k) / (1 + k * c): (
             "You count each guess by itself. One is of use only if all those before it were accepted."
