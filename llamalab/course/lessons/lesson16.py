@@ -152,6 +152,7 @@ def _tile_cases() -> Iterator[tuple[Any, ...]]:
     yield np.round(500 * q), np.round(500 * k), v, 3  # scores that overflow exp, even in float64
     yield _lowest_scores()
     yield *random.standard_normal((3, LONG, NARROW)), TILE  # in float64, a row of tiles exceeds MOST_BYTES
+    yield *random.standard_normal((3, TILE, NARROW)), 16  # watched too, so that `tile` cannot be ignored
 
 
 TILED_ATTENTION = Exercise(
@@ -235,6 +236,7 @@ def _split_cases() -> Iterator[tuple[Any, ...]]:
     yield q[:48], k, v, TILE
     yield *random.standard_normal((3, 3, 4), np.float32), 4  # the cache is empty
     yield _lowest_scores()
+    yield q[:2], k[:5], v[:5], 1  # the shortest splits
 
 
 def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> Any:

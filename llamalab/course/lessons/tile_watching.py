@@ -1,6 +1,7 @@
 """Plain attention gives the same numbers as tiled attention, so lesson 16 also watches how they are made."""
 
 import tracemalloc
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from llamalab._display import size_text
 from llamalab._errors import LlamalabError
 from llamalab.course.exercise import Function
 
-LONG, NARROW, TILE = 2048, 2, 64  # the watched case, whose scores are far larger than its q, k and v
+LONG, NARROW, TILE = 2048, 2, 64  # a case whose scores are far larger than its q, k and v
 MOST_BYTES = 800_000  # two dozen tiles in float64; a whole row of tiles is more
 
 
@@ -30,13 +31,22 @@ class TooMuchMemory(LlamalabError):
     pass
 
 
-class CountedKeys(np.ndarray):
-    """The keys of the watched case, or a part of them. Each product that they enter is a fetch."""
+@dataclass
+class Fetches:
+    """What one call has done with its keys so far."""
 
-    fetched: list[int]  # one count, which all the parts share
+    tile: int
+    keys: int = 0
+    most_queries: int = 0  # in any one product
+
+
+class CountedKeys(np.ndarray):
+    """The keys of a watched case, or a part of them. Each product that they enter is a fetch."""
+
+    fetches: Fetches  # one record, which all the parts share
 
     def __array_finalize__(self, source: Any) -> None:
-        self.fetched = getattr(source, "fetched", [0])
+        self.fetches = getattr(source, "fetches", Fetches(TILE))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
         if "out" in options:
@@ -52,29 +62,35 @@ class CountedKeys(np.ndarray):
         return np.asarray(self._fetch(compute))
 
     def _fetch(self, product: Function) -> Any:
+        tile = self.fetches.tile
         keys = self.size // NARROW if NARROW in self.shape else 0  # the scores of `q.dot(k.T)` are no keys
-        if keys > TILE:
-            raise TooManyKeys(f"It multiplies {keys:,} keys at once, and a tile has {TILE}")
-        self.fetched[0] += keys
-        if self.fetched[0] > 2 * LONG * LONG // TILE:  # enough to sweep every tile twice
+        if keys > tile:
+            raise TooManyKeys(f"It multiplies {keys:,} keys at once, and a tile has {tile}")
+        self.fetches.keys += keys
+        if self.fetches.keys > 2 * LONG * LONG // TILE:  # enough to sweep every tile twice
             raise TooManyFetches("It fetches the keys far more often than once for each tile")
         scores = product()
-        if keys and scores.size > TILE * TILE:
-            raise TooManyScores(f"It makes {scores.size:,} scores at once, and a tile has {TILE * TILE:,}")
-        if keys and scores.size < TILE // 2:  # count it as a whole tile, so that tiny tiles are refused soon
-            self.fetched[0] += TILE - keys
+        if not keys:
+            return scores
+        if scores.size > tile * tile:
+            raise TooManyScores(f"It makes {scores.size:,} scores at once, and a tile has {tile * tile:,}")
+        if scores.size < tile // 2:  # count it as a whole tile, so that tiny tiles are refused soon
+            self.fetches.keys += tile - keys
+        self.fetches.most_queries = max(self.fetches.most_queries, scores.size // keys)
         return scores
 
 
 def watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, *rest: Any) -> Any:
-    if len(k) < LONG:
+    if k.shape[1] != NARROW or len(k) < TILE:
         return function(q, k, v, tile, *rest)
+    counted = k.view(CountedKeys)
+    counted.fetches = Fetches(tile)
     if ours := not tracemalloc.is_tracing():
         tracemalloc.start()
     try:
         tracemalloc.reset_peak()
         before = tracemalloc.get_traced_memory()[0]
-        result = function(q, k.view(CountedKeys), v, tile, *rest)
+        result = function(q, counted, v, tile, *rest)
         peak = tracemalloc.get_traced_memory()[1] - before
     finally:
         if ours:
@@ -82,4 +98,7 @@ def watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, til
     if peak > MOST_BYTES:
         tile_bytes = k.itemsize * tile * tile
         raise TooMuchMemory(f"It holds {size_text(peak)} at once, and a tile is {size_text(tile_bytes)}")
+    queries = counted.fetches.most_queries  # 0 if no product was seen
+    if len(q) == len(k) and 0 < queries < tile:  # with a cache, there may be too few queries to fill a tile
+        raise TooManyFetches(f"It takes at most {queries} queries at once, and a tile has {tile}")
     return result
