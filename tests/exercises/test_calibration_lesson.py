@@ -175,6 +175,7 @@ def step_in_place(weights, column, rounded, coefficients):
         ("scale_and_round", row_by_row, False),
         ("scale_and_round", with_a_least_size, False),
         ("gptq_step", step_in_place, False),
+        ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c).clip(-8, 7), False),
         ("gptq_step", lambda w, at, _, c: gptq_step(w, at, np.round(w[:, at]), c), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c[::-1]), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c) if all(w[:, at] - r) else w.copy(), False),

@@ -212,6 +212,19 @@ def test_the_longest_request_is_not_the_length_of_the_run():
     assert "longest request" in refusal("goodput", by_longest)
 
 
+def test_the_limits_have_no_slack():
+    refusal("goodput", lambda arrivals, times, ttft, gap: goodput(arrivals, times, ttft, gap + 0.01))
+    refusal("goodput", lambda arrivals, times, ttft, gap: goodput(arrivals, times, ttft + 0.01, gap))
+
+
+def test_an_early_request_can_end_the_run():
+    def ends_with_the_last_two(arrivals, token_times, *limits):
+        good = goodput(arrivals, token_times, *limits) * (max(map(max, token_times)) - arrivals[0])
+        return good / (max(map(max, token_times[-2:])) - arrivals[0])
+
+    refusal("goodput", ends_with_the_last_two)
+
+
 def test_a_reply_of_one_token_can_end_the_run():
     def ends_with_a_longer_reply(arrivals, token_times, *limits):
         good = goodput(arrivals, token_times, *limits) * (max(map(max, token_times)) - arrivals[0])

@@ -130,6 +130,7 @@ def _step_cases() -> Iterator[tuple[np.ndarray, int, np.ndarray, np.ndarray]]:
         yield weights, column, rounded, random.normal(size=shape[1] - column - 1)
     # The first row's weight is already on a level, so only the second row has an error.
     yield np.array([[1.0, 2.0], [0.25, 3.0]]), 0, np.array([1.0, 0.0]), np.array([0.5])
+    yield np.array([[10.5, 20.0]]), 0, np.array([10.0]), np.array([2.0])  # a weight may be beyond -8 to 7
 
 
 def _step_slipped(

@@ -140,6 +140,8 @@ def _goodput_cases() -> Iterator[tuple[list[float], list[list[float]], float, fl
     yield [0, 1], [[1, 4], [2]], 2, 1.5  # a reply of one token, after a reply with a long gap
     # Three requests arrive together, and the whole run takes under a second.
     yield [0, 0, 0, 0.1], [[0.1, 0.2], [0.2, 0.3], [0.6, 0.7], [0.7, 0.8]], 0.4, 0.2
+    # The first request finishes last. The second just misses the gap limit, and the third the TTFT limit.
+    yield [0, 1, 2], [[1, 2, 3, 4], [1.5, 2.501], [3.001]], 1, 1
     random = np.random.default_rng(23)
     arrivals = (5 + np.cumsum(random.exponential(size=40))).tolist()
     token_times = [
@@ -165,7 +167,7 @@ def goodput(arrivals, token_times, ttft_limit, gap_limit):
     mistakes={
         partial(_slipped_goodput, slip): hint
         for slip, hint in {
-            "all": "That is the throughput. A request counts only if its TTFT and every gap are in time.",
+            "all": "You count too many. A request is good only if its TTFT and every gap are in time.",
             "no arrival": "The TTFT is counted from the request's own arrival.",
             "stops": "One bad request must not end the count. Go on to the requests after it.",
             "TTFT as a gap": "The wait for the first token is not a gap. It has a limit of its own.",
