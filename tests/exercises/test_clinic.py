@@ -174,6 +174,12 @@ def test_none_is_an_answer_and_not_a_missing_return(old, new, words):
         ("remember", "len(new)", "new.size", "The cache is full"),
         ("run_block", "cache[1]", "cache[0]", "overwrote the keys"),
         ("run_block", "cache[0]", "cache[1]", "overwrote the keys"),
+        (
+            "run_block",
+            "k, start), my.remember(cache[1], v, start",
+            "k, 0), my.remember(cache[1], v, 0",
+            "Give `my.remember` the `start`",
+        ),
         ("run_block", 'see("k_rope", ', 'see("k", ', "not the lesson's `k`"),
         ("run_block", 'see("k", ', 'see("my own name", ', "Right on all"),
         ("run_model", '"output_norm", my.norm(x,', '"h", my.norm(see("output_norm", x),', "not the lesson's"),

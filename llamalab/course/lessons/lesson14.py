@@ -314,7 +314,8 @@ def run_block(x, start, w, cache, my, see):
             "output untransposed": "`attn_output` needs its `.T`. It is square, so NumPy could not tell you.",
             "no start": "The prefill is right, but later calls turn from 0. Give `my.turn` the `start`.",
             "keys from 0": "The keys are turned from position 0 in every call. They need `start` too.",
-            "no cache": "Later tokens cannot see the earlier ones. Attend to what `my.remember` returns.",
+            "no cache": "Later tokens cannot see the earlier ones. Give `my.remember` the `start`, and "
+            "attend to what it returns.",
             "one store": "The values overwrote the keys. Keys go in `cache[0]`, and values in `cache[1]`.",
             "real size": "The shapes do not fit. Check that each matrix has its `.T`. Use `my.head_size` and "
             "`-1` to reshape, and `my.turn` for RoPE, since the toy model's sizes are not the real model's.",
