@@ -221,7 +221,7 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ("attend_to_cache", "q @ k[split].T", "(q @ k.T)[:, split]", "at most `tile` keys"),
         ("attend_to_cache", "q @ k[split].T", "(q @ np.asarray(k).T)[:, split]", "holds"),
         ("attend_to_cache", "-np.inf", "-1e4", "should be"),
-        ("attend_to_cache", "-np.inf", "-1e30", "should be"),
+        ("attend_to_cache", "-np.inf", "-1e9", "should be"),
         (
             "attend_to_cache",
             "first in range(0, cached, tile):\n        split = slice(first, min(first + tile, cached))",
@@ -231,7 +231,8 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ("tiled_attention", "    result =", "    tile *= 2\n    result =", "a tile is too wide"),
         ("allocate", "missing > len(free)", "abs(missing) > len(free)", "has enough blocks already"),
         ("tiled_attention", "scores, -np.inf)", "scores, -1e4)", "should be"),
-        ("tiled_attention", "scores, -np.inf)", "scores, -1e30)", "should be"),
+        ("tiled_attention", "scores, -np.inf)", "scores, -1e9)", "should be"),
+        ("tiled_attention", "scores, -np.inf)", "scores, -1e30)", RIGHT),
         ("tiled_attention", "q[i : i + tile] @ k[j : j + tile].T", ROW_OF_TILES, "keeps too much"),
         ("attend_to_cache", "q = q /", "q /=", "changed its argument number 1"),
         ("attend_each", "np.concatenate(results)", "np.vstack(results)", RIGHT),

@@ -186,7 +186,7 @@ def by_merging(product):
 
 def keys_outermost(q, k, v, tile):
     """The first paper's order, with a running result for every query, and no tile skipped."""
-    best, total, mix = np.full((len(q), 1), -np.inf), np.zeros((len(q), 1)), np.zeros(q.shape)
+    best, total, mix = np.full((len(q), 1), -1e30), np.zeros((len(q), 1)), np.zeros(q.shape)
     k = k.astype(float) / math.sqrt(q.shape[1])
     for j, i in np.ndindex(*[math.ceil(len(q) / tile)] * 2):
         rows, columns = slice(i * tile, (i + 1) * tile), slice(j * tile, (j + 1) * tile)

@@ -138,8 +138,8 @@ def _watched_unless_ours(function: Function, *arguments: Any) -> Any:
 
 
 def _lowest_scores() -> tuple[Any, ...]:
-    """A case whose scores are below -1e36, so that a large negative number cannot stand in for -inf."""
-    q, k = np.full((3, 1), 1e18, np.float32), np.float32([[-4e18], [-3e18], [-2e18]])
+    """A case whose scores are below -1e12, so that a mask of -1e9 is not low enough. One of -1e30 is."""
+    q, k = np.full((3, 1), 1e6, np.float32), np.float32([[-4e6], [-3e6], [-2e6]])
     return q, k, np.float32([[2], [4], [9]]), 2
 
 
