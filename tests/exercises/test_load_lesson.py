@@ -241,7 +241,19 @@ def test_a_reply_of_one_token_does_not_inherit_the_gaps_of_the_reply_before():
             good += times[0] - arrival <= ttft_limit and longest_gap <= gap_limit
         return good / (max(map(max, token_times)) - arrivals[0])
 
-    refusal("goodput", with_old_gaps)
+    assert "the reply before it" in refusal("goodput", with_old_gaps)
+
+
+def test_a_late_first_token_does_not_end_the_count():
+    def stops_when_late(arrivals, token_times, ttft_limit, gap_limit):
+        good = 0
+        for arrival, times in zip(arrivals, token_times, strict=True):
+            if times[0] - arrival > ttft_limit:
+                break
+            good += all(np.diff(times) <= gap_limit)
+        return good / (max(map(max, token_times)) - arrivals[0])
+
+    assert "must not end the count" in refusal("goodput", stops_when_late)
 
 
 def test_requests_may_arrive_together_and_a_run_may_take_under_a_second():

@@ -86,7 +86,7 @@ def nearest_rank(values, percent):
 def _slipped_goodput(
     slip: str, arrivals: list[float], token_times: list[list[float]], ttft_limit: float, gap_limit: float
 ) -> float:
-    good = []
+    good, gap = [], 0.0
     for arrival, times in zip(arrivals, token_times, strict=True):
         ttft = times[0] if slip == "no arrival" else times[0] - arrival
         gaps = np.diff([arrival, *times] if slip == "TTFT as a gap" else times)
@@ -98,7 +98,8 @@ def _slipped_goodput(
             gaps = gaps[:1]
         if slip == "only last gap":
             gaps = gaps[-1:]
-        gap = gaps.max() if slip == "one token" else gaps.max(initial=0)
+        if slip != "old gap" or len(gaps):
+            gap = gaps.max() if slip == "one token" else gaps.max(initial=0)
         if slip == "mean" and len(gaps):
             gap = gaps.mean()
         met = {
@@ -138,6 +139,7 @@ def _goodput_cases() -> Iterator[tuple[list[float], list[list[float]], float, fl
     yield [0, 1, 2], [[1, 4, 5], [2, 6], [3, 4]], 2, 1.5
     yield [0, 1], [[1, 2, 5], [2, 3]], 2, 1.5
     yield [0, 1], [[1, 4], [2]], 2, 1.5  # a reply of one token, after a reply with a long gap
+    yield [0, 1], [[3, 4], [2, 3]], 2, 1.5  # a good request, after one that starts too late
     # Three requests arrive together, and the whole run takes under a second.
     yield [0, 0, 0, 0.1], [[0.1, 0.2], [0.2, 0.3], [0.6, 0.7], [0.7, 0.8]], 0.4, 0.2
     # The first request finishes last. The second just misses the gap limit, and the third the TTFT limit.
@@ -179,6 +181,7 @@ def goodput(arrivals, token_times, ttft_limit, gap_limit):
             "strict TTFT": "A TTFT that is exactly at its limit is within it.",
             "needs a gap": "A reply of one token has no gaps, so it is good if its TTFT is within the limit.",
             "one token is good": "A reply of one token has no gaps, but its TTFT must still be in time.",
+            "old gap": "A reply of one token has no gaps. Do not reuse those of the reply before it.",
             "first gap": "Check every gap, including the one after the first token.",
             "last gap": "Check every gap, including the one before the last token.",
             "only first gap": "You check only a reply's first gap. Check them all.",
