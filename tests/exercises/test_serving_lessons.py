@@ -110,6 +110,11 @@ def test_the_online_softmax_must_handle_a_negative_max_a_max_of_zero_and_a_tie()
         new_best = scores.max() if best < 0 else max(best, scores.max())
         return new_best, total * np.exp(best - new_best) + np.exp(scores - new_best).sum()
 
+    def forgets_a_max_of_zero(best, total, scores):
+        new_best = max(best, scores.max()) if best else scores.max()
+        return new_best, total * np.exp(best - new_best) + np.exp(scores - new_best).sum()
+
+    refusal("online_softmax", forgets_a_max_of_zero)
     refusal("online_softmax", forgets_a_negative_max)
     refusal("online_softmax", rescales_above_zero)
     refusal("online_softmax", starts_again_at_zero)

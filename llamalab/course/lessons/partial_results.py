@@ -43,6 +43,7 @@ def online_softmax(running_max, running_sum, scores):
         (-3.25, 1.5, np.array([-1.5, -2.0])),
         (2.0, 1.5, np.array([1.0, 2.0])),
         (0.0, 1.5, np.array([1.0, -1.0])),
+        (0.0, 1.5, np.array([-1.0, -2.0])),
         (-1.5, 1.25, np.array([-4.0, -2.0])),
         (2.0, 1.5, np.array([1000.0, 999.0])),
     ],
