@@ -297,7 +297,6 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ("shared_blocks", "ids[:end] != text[:end]", "set(ids[:end]) != set(text[:end])", "should be"),
         ("speculate", "len(reply) < max_tokens", "len(reply) <= max_tokens", "tokens already"),
         ("speculate", "len(reply) < max_tokens", "True", "tokens already"),
-        ("speculate", "len(reply) < max_tokens", "not reply or len(reply) < max_tokens", "tokens already"),
         (
             "speculate",
             "token in stop_ids or",

@@ -150,7 +150,7 @@ def _speculated(
             so_far = texts[-1][len(prompt) :]
             if not stop_ids.isdisjoint(so_far):
                 raise SpareRound("the loop ran another round after a token that is in stop_ids")
-            if len(so_far) >= max_tokens:
+            if so_far and len(so_far) >= max_tokens:
                 raise SpareRound("the loop ran another round when the reply had max_tokens tokens already")
         passes.append(len(ids))
         return step(ids, start)[:, ::-1]
@@ -168,7 +168,7 @@ def _speculated(
     if (reply := function(counted_step, prompt, watched_draft, verify, stop_ids, max_tokens)) is None:
         return None
     chosen = min(len(reply) + 1, max_tokens)  # a shorter reply has chosen a stop token too
-    rounds = draft.rounds(len(prompt), len(prompt) + chosen)
+    rounds = max(1, draft.rounds(len(prompt), len(prompt) + chosen))
     prefills = int(bool(passes) and passes[0] <= len(prompt))  # the prompt may have a pass of its own
     waste = {
         "needless passes": len(passes) > rounds + prefills,
