@@ -179,6 +179,7 @@ def step_in_place(weights, column, rounded, coefficients):
         ("gptq_step", lambda w, at, _, c: gptq_step(w, at, np.round(w[:, at]), c), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c[::-1]), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c) if all(w[:, at] - r) else w.copy(), False),
+        ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c) if any(w[:, at] - r) else w, False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block[:1] + block.lstrip(block[:1])), False),
         ("decode_mxfp4", lambda block: decode_mxfp4(block).astype(np.float16), False),
         ("decode_mxfp4", decode_by_gguf, False),

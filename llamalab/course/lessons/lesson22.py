@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from llamalab.course.exercise import Exercise, Function
+from llamalab.course.exercise import Description, Exercise, Function
 from llamalab.course.lessons.borrowing import refuse_borrowed
 from llamalab.course.simulations import gptq_step
 
@@ -131,6 +132,12 @@ def _step_cases() -> Iterator[tuple[np.ndarray, int, np.ndarray, np.ndarray]]:
     # The first row's weight is already on a level, so only the second row has an error.
     yield np.array([[1.0, 2.0], [0.25, 3.0]]), 0, np.array([1.0, 0.0]), np.array([0.5])
     yield np.array([[10.5, 20.0]]), 0, np.array([10.0]), np.array([2.0])  # a weight may be beyond -8 to 7
+    yield np.array([[1.0, 2.0]]), 0, np.array([1.0]), np.array([0.5])  # no error, but still a copy
+
+
+def _as_a_copy(function: Function, weights: np.ndarray, *others: Any) -> Any:
+    answer = function(weights, *others)
+    return Description("`weights` itself, and not a copy") if answer is weights else answer
 
 
 def _step_slipped(
@@ -173,6 +180,7 @@ def gptq_step(weights, column, rounded, coefficients):
         "In a copy, put `rounded` in the column, and add that product to `[:, column + 1 :]`.",
     ],
     cases=_step_cases,
+    observe=_as_a_copy,
     mistakes={
         partial(_step_slipped, slip): hint
         for slip, hint in {
