@@ -143,6 +143,14 @@ def test_the_online_softmax_must_not_round_its_max():
     refusal("online_softmax", whole_max)
 
 
+def test_the_online_softmax_must_find_a_max_in_the_middle_of_the_scores():
+    def looks_at_the_ends(best, total, scores):
+        new_best = max(best, scores[0], scores[-1])
+        return new_best, total * np.exp(best - new_best) + np.exp(scores - new_best).sum()
+
+    refusal("online_softmax", looks_at_the_ends)
+
+
 def test_merging_in_any_order_gives_the_softmaxs_mix():
     scores, v = 5 * random.normal(size=(3, 9)), random.normal(size=(9, 2))
     ones = [(scores[:, [key]], np.ones((3, 1)), np.tile(v[key], (3, 1))) for key in random.permutation(9)]

@@ -46,6 +46,7 @@ def online_softmax(running_max, running_sum, scores):
         (0.0, 1.5, np.array([-1.0, -2.0])),
         (-1.5, 1.25, np.array([-4.0, -2.0])),
         (2.0, 1.5, np.array([1000.0, 999.0])),
+        (1.0, 1.5, np.array([0.5, 2.5, 1.0, -1.0])),
     ],
     mistakes={
         partial(_slipped_softmax, slip): hint
