@@ -167,6 +167,13 @@ def test_a_percentile_may_be_of_negative_values():
     refusal("nearest_rank", by_magnitude)
 
 
+def test_a_wait_of_zero_counts_towards_a_percentile():
+    def without_zeros(values, percent):
+        return nearest_rank([value for value in values if value], percent)
+
+    assert refusal("nearest_rank", without_zeros).startswith("Given")
+
+
 def test_a_percentile_that_never_takes_the_smallest_value_is_told_about_ranks():
     def from_index_one(values, percent):
         return max(nearest_rank(values, percent), sorted(values)[:2][-1])
@@ -213,6 +220,18 @@ def test_the_longest_request_is_not_the_length_of_the_run():
 def test_the_limits_have_no_slack():
     refusal("goodput", lambda arrivals, times, ttft, gap: goodput(arrivals, times, ttft, gap + 0.01))
     refusal("goodput", lambda arrivals, times, ttft, gap: goodput(arrivals, times, ttft + 0.01, gap))
+
+
+def test_fixed_limits_and_a_rounded_run_are_not_taken_for_other_mistakes():
+    def with_the_examples_limits(arrivals, token_times, *limits):
+        return goodput(arrivals, token_times, 2, 1.5)
+
+    def in_whole_seconds(arrivals, token_times, *limits):
+        seconds = max(map(max, token_times)) - arrivals[0]
+        return goodput(arrivals, token_times, *limits) * seconds / int(seconds)
+
+    for answer in (with_the_examples_limits, in_whole_seconds):
+        assert refusal("goodput", answer).startswith("Given")
 
 
 def test_an_early_request_can_end_the_run():

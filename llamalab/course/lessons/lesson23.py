@@ -34,6 +34,7 @@ def _rank_cases() -> Iterator[tuple[Any, int]]:
     for count, percent in [(200, 99), (37, 90), (100, 55), (1000, 50), (130, 99), (14, 50), (200, 1)]:
         yield random.exponential(size=count), percent
     yield random.exponential(size=99), 99  # the rank is 98.01, only just over a whole number
+    yield [0, 2.5, 0, 0, 4, 1, 0], 50  # many requests do not wait at all
 
 
 NEAREST_RANK = Exercise(
@@ -135,6 +136,7 @@ def _goodput_cases() -> Iterator[tuple[list[float], list[list[float]], float, fl
     yield [1, 2], [[1.5], [9]], 1, 0.25
     yield [1, 2], [[1.5, 2], [5]], 1, 1
     yield [2], [[6, 7]], 1, 2
+    yield [0, 1], [[2.5, 5], [3.5, 6.25]], 4, 3  # no time is at a limit
     yield [1, 2], [[1.25, 4.25], [2.5, 3, 3.5]], 1, 3
     yield [0, 1, 2], [[1, 4, 5], [2, 6], [3, 4]], 2, 1.5
     yield [0, 1], [[1, 2, 5], [2, 3]], 2, 1.5
