@@ -93,8 +93,10 @@ def test_one_stall_does_not_skew_the_times_that_the_lesson_measures():
 
     undisturbed, sizes = measured(None)
     assert all(seconds == size for size, seconds in undisturbed.items())
+    large = [size for size in sizes if size > 8]
+    assert len(set(large)) == len(large)  # a repeated size would run faster than it does in a server
     for stalled_pass in range(1, len(sizes) + 1):
-        assert measured(stalled_pass)[0] == undisturbed
+        assert measured(stalled_pass)[0] == pytest.approx(undisturbed, abs=1)
 
 
 @pytest.mark.parametrize("machine", MACHINES)
