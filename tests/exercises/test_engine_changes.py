@@ -176,6 +176,7 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ("merge", "np.maximum", "max", "Python's `max`"),
         ("tiled_attention", "q.shape[1]", "64", "`q.shape[1]`"),
         ("attend_to_cache", "q.shape[1]", "64", "`q.shape[1]`"),
+        ("attend_to_cache", "q.shape[1]", "my.head_size", RIGHT),
         ("remember_rolling", "return store.rows[:end]", "return store.rows[: len(store)].copy()", RIGHT),
         (
             "remember_rolling",

@@ -247,7 +247,8 @@ def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray,
             raise TooManyKeys(f"It takes {len(v):,} keys at once, and a split may have at most {tile}")
         return _partial_result(scores, v)
 
-    return watched(function, q, k, v, tile, SimpleNamespace(partial_result=partial_result, merge=merge))
+    my = SimpleNamespace(partial_result=partial_result, merge=merge, head_size=q.shape[1])
+    return watched(function, q, k, v, tile, my)
 
 
 ATTEND_TO_CACHE = Exercise(
