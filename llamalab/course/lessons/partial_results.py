@@ -22,6 +22,24 @@ def _slipped_softmax(slip: str, best: float, total: float, scores: np.ndarray) -
     return new_best, total * shrink + np.exp(scores - origin).sum()
 
 
+def _softmax_cases() -> Iterator[tuple[float, float, np.ndarray]]:
+    yield 1.0, 1.0, np.array([3.0, 2.0])
+    yield 3.0, 1.5, np.array([0.0, 2.0, -1.0])
+    yield -np.inf, 0.0, np.array([-4.0, -2.0])
+    yield 1000.0, 2.0, np.array([1001.0, -np.inf, 998.0])
+    yield 900.0, 1.25, np.array([-5.0])
+    yield 2.0, 1.5, np.array([1000.0, 999.0])
+    yield -np.inf, 0.0, np.array([-1000.0, -1001.0])
+    # Multiples of a quarter, so that zeros and ties are common.
+    random = np.random.default_rng(16)
+    for running_max in (-3.25, -1.5, -1.0, 0.0, 1.0, 2.0):
+        for count in (1, 2, 2, 3, 4, 10):
+            yield running_max, 1 + count / 4, random.integers(-8, 9, count) / 4
+        for offsets in ([-2.0, -1.0], [-1.0, 0.0], [1.0, -1.0]):  # the max stays, is tied, and goes up
+            yield running_max, 1.5, running_max + np.array(offsets)
+    yield 0.3, 1.7, random.normal(size=100)
+
+
 ONLINE_SOFTMAX = Exercise(
     solution=online_softmax,
     starter='''
@@ -34,20 +52,7 @@ def online_softmax(running_max, running_sum, scores):
         "Each old term was `exp(score - running_max)`. What turns it into `exp(score - new_max)`?",
         "Multiply the sum by `np.exp(running_max - new_max)`, and add `np.exp(scores - new_max).sum()`.",
     ],
-    cases=[
-        (1.0, 1.0, np.array([3.0, 2.0])),
-        (3.0, 1.5, np.array([0.0, 2.0, -1.0])),
-        (-np.inf, 0.0, np.array([-4.0, -2.0])),
-        (1000.0, 2.0, np.array([1001.0, -np.inf, 998.0])),
-        (900.0, 1.25, np.array([-5.0])),
-        (-3.25, 1.5, np.array([-1.5, -2.0])),
-        (2.0, 1.5, np.array([1.0, 2.0])),
-        (0.0, 1.5, np.array([1.0, -1.0])),
-        (0.0, 1.5, np.array([-1.0, -2.0])),
-        (-1.5, 1.25, np.array([-4.0, -2.0])),
-        (2.0, 1.5, np.array([1000.0, 999.0])),
-        (1.0, 1.5, np.array([0.5, 2.5, 1.0, -1.0])),
-    ],
+    cases=_softmax_cases,
     mistakes={
         partial(_slipped_softmax, slip): hint
         for slip, hint in {
@@ -91,6 +96,11 @@ def _merge_cases() -> Iterator[tuple[Partial, Partial]]:
     for lift in (0, 1000, np.array([[0, 1000, 0], [1000, 0, 0]])):  # the last puts the maxima far apart
         bests = lift + np.array([[1, 4, -2], [3, 2, -2]])
         yield part(bests[0], [1.5, 2, 1], mixes[0]), part(bests[1], [1.25, 3, 2], mixes[1])
+    random = np.random.default_rng(16)
+    for queries, head_size, lift in [(1, 3, 0), (4, 4, 0), (5, 1, 0), (6, 3, -1000)]:
+        maxima = lift + random.integers(-4, 5, (2, queries)) / 2
+        sums, mixes = random.uniform(1, 9, (2, queries)), random.normal(size=(2, queries, head_size))
+        yield part(maxima[0], sums[0], mixes[0]), part(maxima[1], sums[1], mixes[1])
 
 
 MERGE = Exercise(
