@@ -3,10 +3,13 @@
 test_learners_engine.py runs their solutions in a real engine, against transformers and the reference.
 """
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from llamalab import exercises
+from llamalab.course.lessons import lesson16
 from llamalab.course.simulations import allocate, window_mask
 from llamalab.generation.scheduler import schedule
 from tests.exercises.test_every_exercise import defined
@@ -222,7 +225,7 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ("attend_to_cache", "q @ k[split].T", "(q @ k.T)[:, split]", "at most `tile` keys"),
         ("attend_to_cache", "q @ k[split].T", "(q @ np.asarray(k).T)[:, split]", "holds"),
         ("attend_to_cache", "-np.inf", "-1e4", "should be"),
-        ("attend_to_cache", "-np.inf", "-1e9", "should be"),
+        ("attend_to_cache", "-np.inf", "-1e9", "A large negative number"),
         (
             "attend_to_cache",
             "first in range(0, cached, tile):\n        split = slice(first, min(first + tile, cached))",
@@ -232,7 +235,7 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ("tiled_attention", "    result =", "    tile *= 2\n    result =", "a tile is too wide"),
         ("allocate", "missing > len(free)", "abs(missing) > len(free)", "has enough blocks already"),
         ("tiled_attention", "scores, -np.inf)", "scores, -1e4)", "should be"),
-        ("tiled_attention", "scores, -np.inf)", "scores, -1e9)", "should be"),
+        ("tiled_attention", "scores, -np.inf)", "scores, -1e9)", "A large negative number"),
         ("tiled_attention", "scores, -np.inf)", "scores, -1e30)", RIGHT),
         ("tiled_attention", "q[i : i + tile] @ k[j : j + tile].T", ROW_OF_TILES, "keeps too much"),
         ("attend_to_cache", "q = q /", "q /=", "changed its argument number 1"),
@@ -383,6 +386,14 @@ def test_one_change_to_a_solution_is_judged(name, old, new, words):
     verdict = exercises.check(name, defined(source.replace(old, new), name))
     assert words in verdict.message
     assert bool(verdict) == (words == RIGHT)
+
+
+def test_splits_are_watched_in_an_answer_that_has_its_own_partial_result():
+    def answer(q, k, v, tile, my):
+        own = SimpleNamespace(partial_result=lesson16._partial_result, merge=my.merge)
+        return lesson16.attend_to_cache(q, k, v, 16, own)
+
+    assert "16 keys at once" in exercises.check("attend_to_cache", answer).message
 
 
 @pytest.mark.parametrize("number_type", [int, np.uint8, float])

@@ -76,7 +76,7 @@ def flash_tiles(sketch: Sketch) -> None:
     sketch.label(9.2, 0.6, "Plain attention", weight="bold")
     sketch.note(9.2, 2.7, "keys")
     sketch.note(1, 10.8, "queries", rotation=90)
-    sketch.note(9.2, 20.2, "Every score is written to memory,\nand read back for the softmax.")
+    sketch.note(9.2, 20.2, "Every score is written to memory,\neven the masked ones (grey).")
 
     sketch.label(42, 0.6, "Flash attention", weight="bold")
     sketch.note(31.2, 2.7, "keys")

@@ -13,6 +13,7 @@ from llamalab.course.lessons.partial_results import MERGE, ONLINE_SOFTMAX, Parti
 from llamalab.course.lessons.tile_watching import LONG, NARROW, TILE, TooManyKeys, watched
 
 OWN_SIZE = "These heads are smaller than the model's. Use `q.shape[1]`, and not `head_size`."
+FINITE_MASK = "A large negative number can still exceed the real scores. Mask with `-np.inf`."
 
 
 def tiled_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
@@ -61,8 +62,11 @@ def _slipped_tiles(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile:
     """The numbers that each slip gives, by the shortest way."""
     scores = q @ k.T / _divisor(slip, q)
     keys, queries = np.arange(len(k)), np.arange(len(q))[:, None]
+    if slip == "finite mask":
+        scores = np.where(keys > queries, -1e9, scores)
     hidden = {
         "no mask": keys // tile > queries // tile,
+        "finite mask": keys // tile > queries // tile,
         "every tile": (keys > queries) | (keys % tile > queries % tile),
         "diagonal": (keys > queries) | (keys // tile < queries // tile),
     }.get(slip, keys > queries)
@@ -110,6 +114,12 @@ def _without_a_max(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np
     return accumulators / sums
 
 
+def _with_future_tiles(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
+    result = tiled_attention(q, k, v, tile)
+    result[: (len(q) - 1) // tile * tile] = np.nan  # only the last row of tiles has none in its future
+    return result
+
+
 def _with_the_whole_mask(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
     return tiled_attention(q, k, v, tile) * np.tri(len(q), dtype=bool)[:, :1]
 
@@ -139,8 +149,8 @@ def _watched_unless_ours(function: Function, *arguments: Any) -> Any:
 
 def _lowest_scores() -> tuple[Any, ...]:
     """A case whose scores are below -1e12, so that a mask of -1e9 is not low enough. One of -1e30 is."""
-    q, k = np.full((3, 1), 1e6, np.float32), np.float32([[-4e6], [-3e6], [-2e6]])
-    return q, k, np.float32([[2], [4], [9]]), 2
+    q, k = np.full((3, 1), 1e6, np.float32), np.array([[-4e6], [-3e6], [-2e6]], np.float32)
+    return q, k, np.array([[2], [4], [9]], np.float32), 2
 
 
 def _tile_cases() -> Iterator[tuple[Any, ...]]:
@@ -164,7 +174,7 @@ def tiled_attention(q, k, v, tile):
 ''',
     hints=[
         "Two loops: `for i in range(0, len(q), tile)`, and inside it `for j in range(0, i + 1, tile)`.",
-        "A tile is `q[i : i + tile] @ k[j : j + tile].T / np.sqrt(head_size)`. Mask it only if `j == i`.",
+        "A tile is `q[i : i + tile] @ k[j : j + tile].T / np.sqrt(q.shape[1])`. Mask it only if `j == i`.",
         "Turn each tile into a `partial_result`, and `merge` it into the running one. Divide at the end.",
     ],
     cases=_tile_cases,
@@ -175,6 +185,7 @@ def tiled_attention(q, k, v, tile):
         partial(_slipped_tiles, slip): hint
         for slip, hint in {
             "whole": "The numbers are right, but a tile is too wide. Take at most `tile` keys at a time.",
+            "finite mask": FINITE_MASK,
             "no mask": "The tile on the diagonal holds some of the future. Mask it with `-np.inf`.",
             "every tile": "Only the tile on the diagonal needs a mask. Those before it are all in the past.",
             "diagonal": "Only the last tile of each row counts. Merge each into the running result.",
@@ -193,6 +204,7 @@ def tiled_attention(q, k, v, tile):
         partial(_by_wrong_merge, "mix"): "When two partial results are merged, both accumulators must be "
         "rescaled. Does your `merge` pass?",
         _without_a_max: "`exp` of a large score is infinite. Subtract the running max first.",
+        _with_future_tiles: "A tile that is wholly masked gives NaN. End each row of tiles at the diagonal.",
         _with_the_whole_mask: "The numbers are right, but it keeps too much. Mask one tile at a time, and "
         "merge each tile before you make the next.",
         _with_all_queries: "The numbers are right, but whole columns of scores exist. Take the queries in "
@@ -215,7 +227,7 @@ def _slipped_splits(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile
         "no cache": (keys <= queries) & (keys >= cached),
         "no new keys": keys < cached,
     }.get(slip, keys <= queries)
-    scores = np.where(allowed, scores, -np.inf)
+    scores = np.where(allowed, scores, -1e9 if slip == "finite mask" else -np.inf)
     if slip == "overrun":  # the last split goes on into the new keys
         extra = slice(cached, cached + -cached % tile)
         scores, v = np.hstack([scores, q @ k[extra].T / q.shape[1] ** 0.5]), np.vstack([v, v[extra]])
@@ -237,6 +249,7 @@ def _split_cases() -> Iterator[tuple[Any, ...]]:
     yield *random.standard_normal((3, 3, 4), np.float32), 4  # the cache is empty
     yield _lowest_scores()
     yield q[:2], k[:5], v[:5], 1  # the shortest splits
+    yield q[:1], k[:TILE], v[:TILE], 1  # watched too, so that `tile` cannot be ignored
 
 
 def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> Any:
@@ -272,9 +285,10 @@ def attend_to_cache(q, k, v, tile, my):
         for slip, hint in {
             "whole": "The numbers are right, but a split is too long. Take at most `tile` keys at a time.",
             "no mask": "A new token can read the new tokens after it. Mask the scores of the new keys.",
+            "finite mask": FINITE_MASK,
             "no cache": "Cached keys are missing. Merge every split, even a short last one.",
             "no new keys": "The new tokens must also read their own keys, which are the last `len(q)`.",
-            "overrun": "The last split runs on into the new keys, which then count twice. Stop it at "
+            "overrun": "The last split includes new keys, which then count twice. End it at "
             "`len(k) - len(q)`.",
             "unscaled": "Divide the scores by √head_size.",
             "real size": OWN_SIZE,

@@ -65,6 +65,8 @@ def _scaling_slipped(
         return quantise(weights * factors)
     if slip == "rounded twice":
         return quantise(quantise(weights * factors) / factors)
+    if slip == "rounded first":
+        return quantise(quantise(weights) * factors) / factors
     if slip == "row by row":
         return np.vstack([quantise(row[None]) for row in weights * factors]) / factors
     if slip == "whole numbers":
@@ -92,6 +94,7 @@ def scale_and_round(weights, inputs, alpha, quantise):
                 "not divided": "The columns are still enlarged. Divide by the factors after rounding.",
                 "upside down": "You shrink the columns with large inputs. Multiply first, and divide last.",
                 "rounded twice": "You round again after dividing. Call `quantise` only once.",
+                "rounded first": "You round before multiplying too. Call `quantise` only once.",
                 "no alpha": "You use the sizes themselves as factors. Raise them to the power `alpha`.",
                 "root": "Your power is always 0.5. Use `alpha`.",
                 "no root": "Your sizes are mean squares. Take their square root.",
@@ -273,7 +276,8 @@ def decode_mxfp4(block):
     raise NotImplementedError
 ''',
     hints=[
-        "`np.frombuffer(block[1:], np.uint8)` gives the 16 bytes. Their low nibbles are the first 16 codes.",
+        "`np.frombuffer(block[1:], np.uint8).astype(int)` gives the 16 bytes as ordinary integers. "
+        "Their low four bits are the first 16 codes.",
         "The sign is `code >> 3`, the exponent is `(code >> 1) & 3`, and the mantissa is `code & 1`.",
         "`np.where(exponent == 0, ...)` picks the formula. Then multiply by `2.0 ** (block[0] - 127)`.",
     ],

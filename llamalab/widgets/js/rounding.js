@@ -3,7 +3,7 @@ import { axes, legend, linear } from "./axes.js";
 import { number } from "./dom.js";
 
 const CHOICES = [
-  { key: "nearest", label: "nearest", colour: "var(--orange)", radius: 9 },
+  { key: "nearest", label: "plain", colour: "var(--orange)", radius: 9 },
   { key: "gptq", label: "GPTQ", colour: "var(--green)", radius: 5.5 },
 ];
 
