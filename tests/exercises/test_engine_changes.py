@@ -16,6 +16,7 @@ from tests.exercises.test_every_exercise import defined
 
 RIGHT = "Right on all"
 OWN_NORM = "x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-5) * "
+LISTED_RESULT = "(quantise(weights * factors) / factors).tolist()"
 ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
 
 
@@ -237,6 +238,10 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ("tiled_attention", "scores, -np.inf)", "scores, -1e4)", "should be"),
         ("tiled_attention", "scores, -np.inf)", "scores, -1e9)", "A large negative number"),
         ("tiled_attention", "scores, -np.inf)", "scores, -1e30)", RIGHT),
+        ("tiled_attention", "= -np.inf, 0, 0", "= 0, 0, 0", "must start at"),
+        ("tiled_attention", "    return", "    q[:tile] @ k[tile : 2 * tile].T\n    return", "more tiles"),
+        ("scale_and_round", "quantise(weights * factors) / factors", LISTED_RESULT, "a list"),
+        ("gptq_step", "return result", "return result.tolist()", "a list"),
         ("tiled_attention", "q[i : i + tile] @ k[j : j + tile].T", ROW_OF_TILES, "keeps too much"),
         ("attend_to_cache", "q = q /", "q /=", "changed its argument number 1"),
         ("attend_each", "np.concatenate(results)", "np.vstack(results)", RIGHT),

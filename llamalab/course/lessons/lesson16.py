@@ -120,6 +120,12 @@ def _with_future_tiles(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -
     return result
 
 
+def _from_a_max_of_zero(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
+    scores = np.where(np.tri(len(q), dtype=bool), q @ k.T / q.shape[1] ** 0.5, -np.inf)
+    exponentials = np.exp(scores - scores.max(axis=1, keepdims=True).clip(min=0))
+    return exponentials @ v / exponentials.sum(axis=1, keepdims=True)
+
+
 def _with_the_whole_mask(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
     return tiled_attention(q, k, v, tile) * np.tri(len(q), dtype=bool)[:, :1]
 
@@ -205,6 +211,7 @@ def tiled_attention(q, k, v, tile):
         "rescaled. Does your `merge` pass?",
         _without_a_max: "`exp` of a large score is infinite. Subtract the running max first.",
         _with_future_tiles: "A tile that is wholly masked gives NaN. End each row of tiles at the diagonal.",
+        _from_a_max_of_zero: "The running max must start at `-np.inf`, since every score may be far below 0.",
         _with_the_whole_mask: "The numbers are right, but it keeps too much. Mask one tile at a time, and "
         "merge each tile before you make the next.",
         _with_all_queries: "The numbers are right, but whole columns of scores exist. Take the queries in "

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from llamalab.course.exercise import Description, Exercise, Function
+from llamalab.course.exercise import Exercise, Function
+from llamalab.course.lessons.refusals import as_an_array
 from llamalab.course.lessons.serving import ATTEND_EACH, SERVE
 from llamalab.course.simulations import allocate
 from llamalab.generation.scheduler import schedule
@@ -166,12 +167,6 @@ def _gather_cases() -> Iterator[tuple[np.ndarray, list[int], int]]:
     yield from [(pool, [5, 1, 4], 10), (pool, [6, 2], 8), (pool, [2], 1), (pool, [4, 0, 3], 5)]
 
 
-def _one_array(function: Function, *arguments: Any) -> Any:
-    """A list of the right rows would compare as equal, but the engine's `attend` cannot use one."""
-    result = function(*arguments)
-    return Description("a list, and not one array") if isinstance(result, list) else result
-
-
 PAGED_GATHER = Exercise(
     solution=paged_gather,
     starter='''
@@ -185,7 +180,7 @@ def paged_gather(pool, table, tokens):
         "Join those blocks with `np.concatenate`, and keep the first `tokens` rows.",
     ],
     cases=_gather_cases,
-    observe=_one_array,
+    observe=as_an_array,
     mistakes={
         lambda pool, table, tokens: list(paged_gather(pool, table, tokens)): (
             "Attention needs one array. Give your list of rows to `np.array`."

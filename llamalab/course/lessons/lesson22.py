@@ -8,7 +8,10 @@ import numpy as np
 
 from llamalab.course.exercise import Description, Exercise, Function
 from llamalab.course.lessons.borrowing import refuse_borrowed
+from llamalab.course.lessons.refusals import as_an_array
 from llamalab.course.simulations import gptq_step
+
+WHOLE_MATRIX = "You round one row at a time. Give `quantise` the whole matrix."
 
 
 def scale_and_round(
@@ -67,6 +70,8 @@ def _scaling_slipped(
         return quantise(quantise(weights * factors) / factors)
     if slip == "rounded first":
         return quantise(quantise(weights) * factors) / factors
+    if slip == "flat rows":
+        return np.array([quantise(row) for row in weights * factors]) / factors
     if slip == "row by row":
         return np.vstack([quantise(row[None]) for row in weights * factors]) / factors
     if slip == "whole numbers":
@@ -87,6 +92,7 @@ def scale_and_round(weights, inputs, alpha, quantise):
         "Multiply the weights by the factors, call `quantise` on that, and divide by the factors.",
     ],
     cases=_scaling_cases,
+    observe=as_an_array,
     mistakes={
         **{
             partial(_scaling_slipped, slip): hint
@@ -106,7 +112,8 @@ def scale_and_round(weights, inputs, alpha, quantise):
                 "deviation": "`std` subtracts the mean, so a large constant input would count as small. "
                 "Use the root mean square.",
                 "each token": "You take a size for each token. Take one for each channel, with `axis=0`.",
-                "row by row": "You round one row at a time. Give `quantise` the whole matrix.",
+                "row by row": WHOLE_MATRIX,
+                "flat rows": WHOLE_MATRIX,
                 "whole numbers": "You round to whole numbers. Call `quantise`, which may use other levels.",
             }.items()
         },
@@ -139,7 +146,7 @@ def _step_cases() -> Iterator[tuple[np.ndarray, int, np.ndarray, np.ndarray]]:
 
 
 def _as_a_copy(function: Function, weights: np.ndarray, *others: Any) -> Any:
-    answer = function(weights, *others)
+    answer = as_an_array(function, weights, *others)
     return Description("`weights` itself, and not a copy") if answer is weights else answer
 
 

@@ -58,6 +58,12 @@ def must_call(my: Any, name: str, purpose: str, times: int = 1) -> Iterator[None
         raise UnusedPart(f"It must call `my.{name}` {purpose}")
 
 
+def as_an_array(function: Function, *arguments: Any) -> Any:
+    """A list of the right rows would compare as equal, but the lesson's later cells cannot use one."""
+    result = function(*arguments)
+    return Description("a list, and not one array") if isinstance(result, list) else result
+
+
 def as_a_mask(function: Function, *arguments: Any) -> Any:
     """The numbers 0 and 1 compare as equal to booleans, but they would index an array quite differently."""
     answer = function(*arguments)

@@ -101,4 +101,6 @@ def watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, til
     queries = counted.fetches.most_queries  # 0 if no product was seen
     if len(q) == len(k) and 0 < queries < tile:  # with a cache, there may be too few queries to fill a tile
         raise TooManyFetches(f"It takes at most {queries} queries at once, and a tile has {tile}")
+    if len(q) == len(k) and counted.fetches.keys > sum(range(tile, len(k) + 1, tile)):
+        raise TooManyFetches("It computes more tiles than it needs. End each row of tiles at the diagonal")
     return result

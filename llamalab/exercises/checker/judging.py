@@ -8,6 +8,7 @@ import copy
 import traceback
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -138,9 +139,10 @@ def _works_in_place(outcome: Outcome) -> bool:
 
 
 def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome, none_can_be_right: bool) -> str:
-    given = f"Given `{', '.join(map(_shown, theirs.arguments))}`, your function"
+    arguments = ", ".join(map(_shown, theirs.arguments))
+    given = f"Given `{arguments}`, your function"
     if _is_objection(theirs.error):
-        return f"{given} was refused: {theirs.error}."
+        return f"Your function was refused: {theirs.error}. It was given `{arguments}`."
     if theirs.error is not None:
         return f"{given} raised `{type(theirs.error).__name__}: {theirs.error}`."
     if changed := theirs.changed - right.changed:
@@ -186,6 +188,8 @@ def _shown(value: Any) -> str:
         return brief(value.tolist(), 120)
     if isinstance(value, np.ndarray):
         return " ".join(np.array2string(value, precision=5, threshold=12, separator=", ").split())
+    if isinstance(value, partial):
+        return _shown(value.func)
     if callable(value) and hasattr(value, "__name__"):
         return value.__name__
     if isinstance(value, tuple):
