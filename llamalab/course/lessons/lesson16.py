@@ -218,8 +218,8 @@ def tiled_attention(q, k, v, tile):
         "tiles too.",
         _with_whole_tiles_only: "It fails when the last tile is smaller than the others. Take the size of "
         "the mask from that tile's scores.",
-        _query_by_query: "The numbers are right, but your tiles are too small. Take "
-        "`tile` queries at a time, so that they share each fetch of the keys.",
+        _query_by_query: "The numbers are right, but it takes too many products. Take `tile` queries and "
+        "`tile` keys at a time, and end each row of tiles at the diagonal.",
     },
 )
 
@@ -242,6 +242,10 @@ def _slipped_splits(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile
     return weights @ v / (weights.max(axis=1, keepdims=True) if slip == "undivided" else 1)
 
 
+def _in_short_splits(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, my: Any) -> np.ndarray:
+    return attend_to_cache(q, k, v, max(tile // 2, 1), my)
+
+
 def _split_cases() -> Iterator[tuple[Any, ...]]:
     random = np.random.default_rng(16)
     yield np.zeros((2, 1), np.float32), np.zeros((3, 1), np.float32), np.array([[2], [4], [9]], np.float32), 2
@@ -252,11 +256,11 @@ def _split_cases() -> Iterator[tuple[Any, ...]]:
     q[0], k = -np.abs(q[0]), np.abs(k)  # every score of the first query is far below zero
     yield np.round(500 * q[:2]), np.round(500 * k), v, 3  # scores that overflow exp, even in float64
     q, k, v = random.standard_normal((3, 2 * LONG, NARROW))
-    yield q[:48], k, v, TILE
     yield *random.standard_normal((3, 3, 4), np.float32), 4  # the cache is empty
     yield _lowest_scores()
     yield q[:2], k[:5], v[:5], 1  # the shortest splits
-    yield q[:1], k[:TILE], v[:TILE], 1  # watched too, so that `tile` cannot be ignored
+    yield q[:1], k[:TILE], v[:TILE], 1  # watched, so that `tile` cannot be ignored
+    yield q[:48], k, v, TILE
 
 
 def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> Any:
@@ -301,7 +305,8 @@ def attend_to_cache(q, k, v, tile, my):
             "real size": OWN_SIZE,
             "undivided": "After the last merge, divide the accumulator by the running sum.",
         }.items()
-    },
+    }
+    | {_in_short_splits: "The numbers are right, but your splits are too short. Take `tile` keys at a time."},
 )
 
 EXERCISES = [ONLINE_SOFTMAX, MERGE, TILED_ATTENTION, ATTEND_TO_CACHE]

@@ -101,7 +101,7 @@ def scale_and_round(weights, inputs, alpha, quantise):
                 "upside down": "You shrink the columns with large inputs. Multiply first, and divide last.",
                 "rounded twice": "You round again after dividing. Call `quantise` only once.",
                 "rounded first": "You round before multiplying too. Call `quantise` only once.",
-                "no alpha": "You use the sizes themselves as factors. Raise them to the power `alpha`.",
+                "no alpha": "Your power is wrong. Raise the sizes to the power `alpha`.",
                 "root": "Your power is always 0.5. Use `alpha`.",
                 "no root": "Your sizes are mean squares. Take their square root.",
                 "no mean": "Take the mean of the squares: divide their sum by the number of tokens.",

@@ -38,6 +38,7 @@ class Fetches:
     tile: int
     keys: int = 0
     most_queries: int = 0  # in any one product
+    most_keys: int = 0
 
 
 class CountedKeys(np.ndarray):
@@ -77,6 +78,7 @@ class CountedKeys(np.ndarray):
         if scores.size < tile // 2:  # count it as a whole tile, so that tiny tiles are refused soon
             self.fetches.keys += tile - keys
         self.fetches.most_queries = max(self.fetches.most_queries, scores.size // keys)
+        self.fetches.most_keys = max(self.fetches.most_keys, keys)
         return scores
 
 
@@ -101,6 +103,8 @@ def watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, til
     queries = counted.fetches.most_queries  # 0 if no product was seen
     if len(q) == len(k) and 0 < queries < tile:  # with a cache, there may be too few queries to fill a tile
         raise TooManyFetches(f"It takes at most {queries} queries at once, and a tile has {tile}")
+    if 0 < (keys := counted.fetches.most_keys) < tile:
+        raise TooManyFetches(f"It takes at most {keys} keys at once, and should take {tile}")
     if len(q) == len(k) and counted.fetches.keys > sum(range(tile, len(k) + 1, tile)):
         raise TooManyFetches("It computes more tiles than it needs. End each row of tiles at the diagonal")
     return result
