@@ -209,7 +209,7 @@ def tiled_attention(q, k, v, tile):
         "running sum and the accumulator by `exp(old max - new max)`.",
         partial(_by_wrong_merge, "mix"): "When two partial results are merged, both accumulators must be "
         "rescaled. Does your `merge` pass?",
-        _without_a_max: "`exp` of a large score is infinite. Subtract the running max first.",
+        _without_a_max: "`exp` is out of range. Subtract the running max, which starts at `-np.inf`.",
         _with_future_tiles: "A tile that is wholly masked gives NaN. End each row of tiles at the diagonal.",
         _from_a_max_of_zero: "The running max must start at `-np.inf`, since every score may be far below 0.",
         _with_the_whole_mask: "The numbers are right, but it keeps too much. Mask one tile at a time, and "

@@ -103,8 +103,8 @@ def watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, til
     queries = counted.fetches.most_queries  # 0 if no product was seen
     if len(q) == len(k) and 0 < queries < tile:  # with a cache, there may be too few queries to fill a tile
         raise TooManyFetches(f"It takes at most {queries} queries at once, and a tile has {tile}")
-    if 0 < (keys := counted.fetches.most_keys) < tile:
-        raise TooManyFetches(f"It takes at most {keys} keys at once, and should take {tile}")
+    if 0 < counted.fetches.most_keys < tile:
+        raise TooManyFetches(f"It always takes fewer than {tile} keys at once")
     if len(q) == len(k) and counted.fetches.keys > sum(range(tile, len(k) + 1, tile)):
         raise TooManyFetches("It computes more tiles than it needs. End each row of tiles at the diagonal")
     return result
