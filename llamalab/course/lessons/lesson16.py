@@ -213,7 +213,7 @@ def tiled_attention(q, k, v, tile):
         _with_future_tiles: "A tile that is wholly masked gives NaN. End each row of tiles at the diagonal.",
         _from_a_max_of_zero: "The running max must start at `-np.inf`, since every score may be far below 0.",
         _with_the_whole_mask: "The numbers are right, but it keeps too much. Mask one tile at a time, and "
-        "merge each tile before you make the next.",
+        "drop each tile's scores before you make the next.",
         _with_all_queries: "The numbers are right, but whole columns of scores exist. Take the queries in "
         "tiles too.",
         _with_whole_tiles_only: "It fails when the last tile is smaller than the others. Take the size of "

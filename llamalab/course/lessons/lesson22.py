@@ -45,6 +45,7 @@ def _scaling_cases() -> Iterator[tuple[np.ndarray, np.ndarray, float, Function]]
     # Fixed levels show a mistake that multiplies every factor alike, which a scale would hide.
     yield random.normal(size=(2, 3)), random.normal(size=(8, 3)), 0.5, np.round
     yield np.array([[73.0, 0.3]]), np.array([[5e-5, 1.0]]), 0.25, np.round  # a tiny channel
+    yield np.array([[7.3e9, 0.3]]), np.array([[1e-9, 1.0]]), 1.0, np.round  # any epsilon shows here
 
 
 def _scaling_slipped(
@@ -60,6 +61,7 @@ def _scaling_slipped(
         "largest": np.abs(inputs).max(axis=0),
         "deviation": inputs.std(axis=0),
         "each token": np.sqrt(squares.mean(axis=1)),
+        "epsilon": np.sqrt(squares.mean(axis=0)) + 1e-8,
     }
     sizes = wrong_sizes.get(slip, np.sqrt(squares.mean(axis=0)))
     wrong_factors = {"no alpha": sizes, "root": np.sqrt(sizes), "upside down": sizes**-alpha}
@@ -112,6 +114,7 @@ def scale_and_round(weights, inputs, alpha, quantise):
                 "deviation": "`std` subtracts the mean, so a large constant input would count as small. "
                 "Use the root mean square.",
                 "each token": "You take a size for each token. Take one for each channel, with `axis=0`.",
+                "epsilon": "You add an epsilon, which spoils a tiny channel's factor. No size is 0.",
                 "row by row": WHOLE_MATRIX,
                 "flat rows": WHOLE_MATRIX,
                 "whole numbers": "You round to whole numbers. Call `quantise`, which may use other levels.",
@@ -142,6 +145,7 @@ def _step_cases() -> Iterator[tuple[np.ndarray, int, np.ndarray, np.ndarray]]:
     # The first row's weight is already on a level, so only the second row has an error.
     yield np.array([[1.0, 2.0], [0.25, 3.0]]), 0, np.array([1.0, 0.0]), np.array([0.5])
     yield np.array([[10.5, 20.0]]), 0, np.array([10.0]), np.array([2.0])  # a weight may be beyond -8 to 7
+    yield np.array([[30.0, 2.0]]), 0, np.array([7.0]), np.array([0.5])  # clipping makes a large error
     yield np.array([[1.0, 2.0]]), 0, np.array([1.0]), np.array([0.5])  # no error, but still a copy
 
 
