@@ -44,7 +44,7 @@ ONLINE_SOFTMAX = Exercise(
     solution=online_softmax,
     starter='''
 def online_softmax(running_max, running_sum, scores):
-    """Two numbers, and (n,) more scores -> the new (running_max, running_sum)."""
+    """scores: the next few scores, (n,) -> the new (running_max, running_sum)."""
     raise NotImplementedError
 ''',
     hints=[
@@ -107,7 +107,7 @@ MERGE = Exercise(
     solution=merge,
     starter='''
 def merge(a, b):
-    """Two of (running_max, running_sum, accumulator) -> one such, for all their keys."""
+    """a, b: partial results -> the merged (running_max, running_sum, accumulator)."""
     raise NotImplementedError
 ''',
     hints=[
