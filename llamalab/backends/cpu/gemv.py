@@ -16,14 +16,14 @@ from llamalab.backends.cpu.codegen import Address, row_offsets, unrolled
 from llamalab.backends.cpu.compiling import Bytes, Floats, Integers, Kernel, Task, ceil_div, split
 from llamalab.backends.cpu.decoders import decode
 from llamalab.backends.cpu.dot_products import choose
-from llamalab.backends.cpu.hardware import HAS_ONE_MULTIPLIER, ROWS
+from llamalab.backends.cpu.hardware import HAS_AVX512, HAS_ONE_MULTIPLIER, ROWS
 from llamalab.backends.cpu.memory import local_floats, prefetch
 from llamalab.backends.cpu.rows import clear
 from llamalab.files.tensor import BLOCKS
 
-# For more tokens, gemm.py is faster. On Zen 2 it wins only from eight.
-MOST_TOKENS = 7 if HAS_ONE_MULTIPLIER else 4
-LOOK_AHEAD = 384  # bytes
+# For more tokens, gemm.py is as fast or faster: from eight on Zen 5 and Zen 2, and from five on Zen 3.
+MOST_TOKENS = 7 if HAS_AVX512 or HAS_ONE_MULTIPLIER else 4
+LOOK_AHEAD = 512 if HAS_AVX512 else 384  # bytes
 
 
 @functools.cache
