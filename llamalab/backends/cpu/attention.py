@@ -31,6 +31,12 @@ def split_length(slot: int, window: int, splits: int) -> int:
     return max(ceil_div(slot + 1 - oldest_slot(slot, window), splits), SHORTEST_SPLIT)
 
 
+@helper
+def prefetch_bytes(first: Bytes, count: int) -> None:
+    for line in range(0, count, 64):
+        prefetch(first + line)
+
+
 def products_for(dtype: Any, to_floats: Any) -> tuple[Any, Any]:
     """Attention's two products, for four query heads, on a cache of this type."""
     four_dots, size = four_dots_of(dtype, to_floats), dtype.bitwidth // 8
@@ -87,6 +93,9 @@ def attend_for(kind: str) -> Kernel:
                 continue
             keys = find_head(place, keys_at, keys_per_slot, kv_head, row_bytes) + first * row_bytes
             values = find_head(place, values_at, values_per_slot, kv_head, row_bytes) + first * row_bytes
+            # `score` and `mix` prefetch as they go, but too late for their own first slots.
+            prefetch_bytes(keys, min(count * row_bytes, LOOK_AHEAD))
+            prefetch_bytes(values, min(count * row_bytes, LOOK_AHEAD))
             whole = 0 if head_size % 64 else count - count % DOT_ROWS  # the other slots go one at a time
 
             for member in range(0, group, 4):
