@@ -17,6 +17,7 @@ from llamalab.backends.cpu.hardware import ROWS
 from llamalab.backends.cpu.instructions import look_up
 from llamalab.backends.cpu.simd import F32, I8, I32
 from llamalab.files.blocks import FP4_LEVELS, IQ4_LEVELS
+from llamalab.files.formats import QUANTISED
 from llamalab.files.tensor import BLOCKS
 
 Registers: TypeAlias = Any  # a NumPy array of them, so that an operator applies to each
@@ -220,3 +221,14 @@ DECODERS: dict[str, Callable[[Block], Iterator[Group]]] = {
 def decode(kind: str, rows: list[Address]) -> Iterator[Group]:
     """The groups of the block at each of these addresses."""
     return DECODERS[kind](Block(rows, nbytes=BLOCKS[kind][1]))
+
+
+def decode_and_prefetch(kind: str, rows: list[Address], ahead: int) -> Iterator[Group]:
+    """`decode`, which meanwhile prefetches a block's worth of each row, `ahead` bytes further on."""
+    block_weights, block_bytes = BLOCKS[kind]
+    lines = [row + ahead + line for line in range(0, block_bytes, 64) for row in rows]
+    groups = block_weights // QUANTISED[kind].group_size
+    for group in decode(kind, rows):
+        for line in lines[group.number :: groups]:  # a few at a time, so that they do not pile up
+            line.prefetch()
+        yield group

@@ -29,7 +29,7 @@ from llamalab.backends.cpu.compiling import (
     share,
     split,
 )
-from llamalab.backends.cpu.decoders import decode
+from llamalab.backends.cpu.decoders import decode_and_prefetch
 from llamalab.backends.cpu.dot_products import MANY_TOKENS, choose
 from llamalab.backends.cpu.experts import members_of
 from llamalab.backends.cpu.hardware import GEMM_VECTORS, ROWS
@@ -63,7 +63,8 @@ def gemm_for(kind: str, precision: str) -> Kernel:
 
     @unrolled
     def decode_and_store(packed: Address, block: Address, offsets: list) -> None:
-        for group in decode(kind, [block + offset for offset in offsets]):
+        to_next_cache_block = BLOCK_COLUMNS // block_weights * block_bytes
+        for group in decode_and_prefetch(kind, [block + offset for offset in offsets], to_next_cache_block):
             for index, operand in enumerate(product.operands(group)):
                 (packed + group.number * group_bytes + index * operand_bytes).store(operand)
 

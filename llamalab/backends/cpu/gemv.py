@@ -14,7 +14,7 @@ from llamalab._interrupts import uninterrupted
 from llamalab.backends.cpu.activations import RECORD
 from llamalab.backends.cpu.codegen import Address, row_offsets, unrolled
 from llamalab.backends.cpu.compiling import Bytes, Floats, Integers, Kernel, Task, ceil_div, split
-from llamalab.backends.cpu.decoders import decode
+from llamalab.backends.cpu.decoders import decode_and_prefetch
 from llamalab.backends.cpu.dot_products import choose
 from llamalab.backends.cpu.hardware import HAS_AVX512, HAS_ONE_MULTIPLIER, ROWS
 from llamalab.backends.cpu.memory import local_floats, prefetch
@@ -37,11 +37,7 @@ def gemv_for(kind: str, precision: str, tokens: int) -> Kernel:
     @unrolled
     def multiply_block(sums: Address, block: Address, offsets: list, x: Address, x_offsets: list) -> None:
         rows, xs = [block + offset for offset in offsets], [x + offset for offset in x_offsets]
-        lines = [row + LOOK_AHEAD + line for line in range(0, block_bytes, 64) for row in rows]
-        groups = block_weights // group_size
-        for group in decode(kind, rows):
-            for line in lines[group.number :: groups]:  # a few at a time, so that they do not pile up
-                line.prefetch()
+        for group in decode_and_prefetch(kind, rows, LOOK_AHEAD):
             product.accumulate(sums, [product.operands(group)], xs, group.number * group_size)
 
     def gemv(
