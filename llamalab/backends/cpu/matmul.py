@@ -126,7 +126,8 @@ class MatmulJobs(JobList):
 
     def streaming_tasks(self, weight: Tensor) -> int:
         """Several for each thread where they are not too short, so that a slow core can take fewer."""
-        wanted = max(weight.size / GEMV_TASK, min(8 * weight.size / GEMV_TASK, 3 * self.threads))
+        short_task = GEMV_TASK // 2 if weight.type in QUANTISED else GEMV_TASK // 8
+        wanted = max(weight.size / GEMV_TASK, min(weight.size / short_task, 3 * self.threads))
         tasks = max(min(self.even(wanted), weight.size // SHORTEST_TASK), 1)
         if weight.type == "F32":  # a thin matrix of floats takes long enough to read to be worth sharing
             return max(tasks, min(weight.nbytes // SHORTEST_TASK, self.threads))
