@@ -23,7 +23,7 @@ from llamalab.files.tensor import BLOCKS
 
 # For more tokens, gemm.py is as fast or faster: from eight on Zen 5 and Zen 2, and from five on Zen 3.
 MOST_TOKENS = 7 if HAS_AVX512 or HAS_ONE_MULTIPLIER else 4
-LOOK_AHEAD = 512 if HAS_AVX512 else 384  # bytes
+LOOK_AHEAD = 512  # bytes
 
 
 @functools.cache
