@@ -1,5 +1,6 @@
 """Lesson 14, Your own engine: a block and the forward pass, tried on a toy model."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -126,30 +127,47 @@ class WrongRecord(LlamalabError):
     pass
 
 
-def _records(function: Function, *arguments: Any) -> tuple[Any, dict[str, np.ndarray]]:
-    """The result of a prefill, and each array that it gave to `see`."""
-    recorded: dict[str, np.ndarray] = {}
+class Records:
+    """One prefill by an answer: the arrays that it gave to `see`, and its calls of the parts of `my`.
 
-    def see(name: str, value: np.ndarray) -> np.ndarray:
-        recorded[name] = np.copy(value)
+    With the wrong array under a name, the lesson's comparison would blame an engine that is right. We judge
+    the arrays by the answer's own calls, because the solution is not available while a notebook is graded.
+    """
+
+    def __init__(self, function: Function, *arguments: Any) -> None:
+        self.shown: dict[str, np.ndarray] = {}
+        self.given: dict[str, list[np.ndarray]] = defaultdict(list)  # each call's first argument
+        self.returned: dict[str, list[np.ndarray]] = defaultdict(list)
+        my = toy_parts()
+        for name in ("norm", "attend", "swiglu"):
+            setattr(my, name, partial(self._call, name, getattr(my, name)))
+        self.result = function(*arguments, my, self._see)
+
+    def _see(self, name: str, value: np.ndarray) -> np.ndarray:
+        self.shown[name] = np.copy(value)
         return value
 
-    return function(*arguments, toy_parts(), see), recorded
+    def _call(self, name: str, part: Function, *arguments: Any, **options: Any) -> np.ndarray:
+        result = part(*arguments, **options)
+        self.given[name].append(np.copy([*arguments, *options.values()][0]))
+        self.returned[name].append(np.copy(result))
+        return result
+
+    def require(self, **expected: np.ndarray) -> None:
+        for name, right in expected.items():
+            found = np.ravel(self.shown.get(name, right))
+            if found.size != np.size(right) or not np.allclose(found, np.ravel(right), atol=1e-4):
+                raise WrongRecord(
+                    f"The array that it gives to `see` as `{name}` is not the lesson's `{name}`"
+                )
 
 
-def _same_numbers(found: Any, expected: np.ndarray) -> bool:
-    return np.size(found) == expected.size and np.allclose(np.ravel(found), expected.ravel(), atol=1e-4)
-
-
-def _refuse_wrong_records(function: Function, solution: Function, *arguments: Any) -> None:
-    """With the wrong array under a name, the lesson's comparison would blame an engine that is right."""
-    result, recorded = _records(function, *arguments)
-    right_result, right_records = _records(solution, *arguments)
-    if not _same_numbers(result, right_result):
-        return  # the mistake in the result matters more, and has its own message
-    for name, expected in right_records.items():
-        if name in recorded and not _same_numbers(recorded[name], expected):
-            raise WrongRecord(f"The array that it gives to `see` as `{name}` is not the lesson's `{name}`")
+def _check_block_records(records: Records, w: dict) -> None:
+    h, turn = records.returned["norm"][0], toy_parts().turn
+    q, k, v = ((h @ w[f"attn_{name}"].T).reshape(len(h), -1, 4) for name in "qkv")
+    records.require(attn_norm=h, q=q, k=k, v=v, q_rope=turn(q, 0), k_rope=turn(k, 0))
+    records.require(attn_heads=records.returned["attend"][-1], ffn_hidden=records.returned["swiglu"][-1])
+    records.require(mid=records.given["norm"][-1], ffn_norm=records.returned["norm"][-1], out=records.result)
 
 
 def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
@@ -186,7 +204,7 @@ def _through_block(function: Function, feeding: Feeding) -> np.ndarray:
     result = feeding.results(call)
     _refuse_slicing(function, feeding)
     prompt = embed_tokens(table, feeding.steps[0])
-    _refuse_wrong_records(function, run_block, prompt, 0, w, np.zeros_like(cache))
+    _check_block_records(Records(function, prompt, 0, w, np.zeros_like(cache)), w)
     return result
 
 
@@ -246,7 +264,9 @@ def _through_model(function: Function, feeding: Feeding) -> np.ndarray:
 
     my.run_block = watched_block
     result = feeding.results(call)
-    _refuse_wrong_records(function, run_model, feeding.steps[0], 0, weights, np.zeros_like(caches))
+    records = Records(function, feeding.steps[0], 0, weights, np.zeros_like(caches))
+    embedded = embed_tokens(weights["token_embd"], feeding.steps[0])
+    records.require(embed=embedded, output_norm=records.returned["norm"][-1])
     return result
 
 

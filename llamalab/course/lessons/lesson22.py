@@ -11,8 +11,6 @@ from llamalab.course.lessons.borrowing import refuse_borrowed
 from llamalab.course.lessons.refusals import as_an_array
 from llamalab.course.simulations import gptq_step
 
-WHOLE_MATRIX = "You round one row at a time. Give `quantise` the whole matrix."
-
 
 def scale_and_round(
     weights: np.ndarray, inputs: np.ndarray, alpha: float, quantise: "Function"
@@ -115,8 +113,8 @@ def scale_and_round(weights, inputs, alpha, quantise):
                 "Use the root mean square.",
                 "each token": "You take a size for each token. Take one for each channel, with `axis=0`.",
                 "epsilon": "You add an epsilon, which spoils a tiny channel's factor. No size is 0.",
-                "row by row": WHOLE_MATRIX,
-                "flat rows": WHOLE_MATRIX,
+                "row by row": "You round one row at a time. Give `quantise` the whole matrix.",
+                "flat rows": "You pass single rows to `quantise`. Give it the whole matrix.",
                 "whole numbers": "You round to whole numbers. Call `quantise`, which may use other levels.",
             }.items()
         },
