@@ -17,7 +17,7 @@ from llamalab.backends.cpu.conversions import FLOAT_FORMATS
 from llamalab.backends.cpu.hardware import DOT_ROWS
 from llamalab.backends.cpu.memory import load, prefetch, store
 from llamalab.backends.cpu.microkernels import DOT_WIDTH, four_dots_of, four_rows
-from llamalab.backends.cpu.rows import add_mix, clear, dot, exponentiate
+from llamalab.backends.cpu.rows import add_mix, clear, dot, exponentiate, prefetch_bytes
 from llamalab.backends.cpu.simd import fma
 
 SHORTEST_SPLIT = 512  # slots; each split starts with a wait for memory
@@ -29,12 +29,6 @@ BEST, TOTAL, MIX = 0, 1, 16  # a split's softmax: its best score, its sum of exp
 def split_length(slot: int, window: int, splits: int) -> int:
     """In a short text, the later splits are left empty."""
     return max(ceil_div(slot + 1 - oldest_slot(slot, window), splits), SHORTEST_SPLIT)
-
-
-@helper
-def prefetch_bytes(first: Bytes, count: int) -> None:
-    for line in range(0, count, 64):
-        prefetch(first + line)
 
 
 def products_for(dtype: Any, to_floats: Any) -> tuple[Any, Any]:

@@ -17,11 +17,12 @@ from llamalab.backends.cpu.compiling import Bytes, Floats, Integers, Kernel, Tas
 from llamalab.backends.cpu.decoders import decode_and_prefetch
 from llamalab.backends.cpu.dot_products import choose
 from llamalab.backends.cpu.hardware import HAS_AVX512, HAS_ONE_MULTIPLIER, ROWS
-from llamalab.backends.cpu.memory import local_floats, prefetch
-from llamalab.backends.cpu.rows import clear
+from llamalab.backends.cpu.memory import local_floats
+from llamalab.backends.cpu.rows import clear, prefetch_bytes
 from llamalab.files.tensor import BLOCKS
 
-# For more tokens, gemm.py is as fast or faster: from eight on Zen 5 and Zen 2, and from five on Zen 3.
+# More tokens go to gemm.py. It is faster from five tokens on Zen 3, and from eight on Zen 2. On Zen 5 it is
+# close at eight, and every count here costs another kernel to compile.
 MOST_TOKENS = 7 if HAS_AVX512 or HAS_ONE_MULTIPLIER else 4
 LOOK_AHEAD = 512  # bytes
 
@@ -61,8 +62,7 @@ def gemv_for(kind: str, precision: str, tokens: int) -> Kernel:
         first = part.number * ROWS * run
         run = min(run, ceil_div(outputs - first, ROWS))
         for lane in range(ROWS):  # the loop below prefetches only what lies past these
-            for line in range(0, LOOK_AHEAD, 64):
-                prefetch(matrix + (first + lane * run) * row_bytes + line)
+            prefetch_bytes(matrix + (first + lane * run) * row_bytes, LOOK_AHEAD)
         for row in range(first, first + run):
             offsets = row_offsets(ROWS, run * row_bytes, (outputs - 1 - row) * row_bytes)
             clear(sums, sum_count)

@@ -126,6 +126,7 @@ class MatmulJobs(JobList):
 
     def streaming_tasks(self, weight: Tensor) -> int:
         """Several for each thread where they are not too short, so that a slow core can take fewer."""
+        # A quantised task starts ROWS streams of weights, so it must be longer to repay its start.
         short_task = GEMV_TASK // 2 if weight.type in QUANTISED else GEMV_TASK // 8
         wanted = max(weight.size / GEMV_TASK, min(weight.size / short_task, 3 * self.threads))
         tasks = max(min(self.even(wanted), weight.size // SHORTEST_TASK), 1)

@@ -9,7 +9,7 @@ from numba import float32, int32
 from llamalab.backends.cpu.compiling import Bytes, Floats, helper
 from llamalab.backends.cpu.conversions import FLOAT_FORMATS, from_bits
 from llamalab.backends.cpu.hardware import LANES
-from llamalab.backends.cpu.memory import load, store
+from llamalab.backends.cpu.memory import load, prefetch, store
 from llamalab.backends.cpu.simd import broadcast, fma, horizontal_max, maximum
 
 
@@ -17,6 +17,12 @@ from llamalab.backends.cpu.simd import broadcast, fma, horizontal_max, maximum
 def copy(out: Floats, x: Floats, length: int) -> None:
     for i in range(length):
         out[i] = x[i]
+
+
+@helper
+def prefetch_bytes(first: Bytes, count: int) -> None:
+    for line in range(0, count, 64):
+        prefetch(first + line)
 
 
 @helper
