@@ -9,8 +9,8 @@ import numpy as np
 
 from llamalab._errors import LlamalabError
 from llamalab.course.exercise import Exercise, Function
-from llamalab.course.lessons.lesson14 import toy_parts
 from llamalab.course.lessons.refusals import unchanged
+from llamalab.course.lessons.toy_engine import toy_parts
 from llamalab.generation.scheduler import schedule
 
 
