@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 
 import gguf
 import ml_dtypes
@@ -23,6 +24,7 @@ def lesson():
     for cell in sources(NOTEBOOKS / "22-calibrated-quantisation.ipynb", "code"):
         functions = [node for node in ast.parse(cell).body if isinstance(node, ast.FunctionDef)]
         exec(compile(ast.Module(functions, []), "lesson 22", "exec"), names)
+        exec("\n".join(re.findall(r"^fp\d_levels = .*", cell, re.MULTILINE)), names)
     return names
 
 
@@ -42,7 +44,7 @@ def test_scaling_the_weights_back_is_the_same_as_shrinking_the_inputs():
 def test_a_step_leaves_the_least_output_error_that_the_later_columns_allow(lesson):
     random = np.random.default_rng(0)
     weights, inputs = random.normal(size=(3, 7)), correlated(random, 40, 7).astype(float)
-    table = lesson["coefficient_table"](inputs.T @ inputs)
+    table = lesson["coefficient_table"](inputs, damping=0)
     for column in range(6):
         rounded, later = np.round(weights[:, column]), slice(column + 1, None)
         wanted_output = inputs[:, column:] @ weights[:, column:].T - np.outer(inputs[:, column], rounded)
@@ -55,9 +57,9 @@ def test_the_lessons_gptq_is_the_papers_algorithm(lesson):
     """After each column, the paper updates the later ones by a row of the inverse Hessian."""
     random = np.random.default_rng(0)
     weights, inputs = random.normal(size=(48, 96)).astype("f4"), correlated(random, 2000, 96)
-    hessian, scales = inputs.T.astype(float) @ inputs, lesson["best_scales"](weights, inputs)
+    hessian, scales = inputs.T.astype(float) @ inputs, lesson["plain_scales"](weights)
     energy = hessian.diagonal()
-    inverse = np.linalg.inv(hessian + 0.2 * np.diag(energy + np.median(energy)))
+    inverse = np.linalg.inv(hessian + 0.2 * np.diag(energy))
     wanted = weights.astype(float)
     for k in np.argsort(-energy):
         rounded = scales[:, k] * np.rint(wanted[:, k] / scales[:, k]).clip(-8, 7)
@@ -65,7 +67,7 @@ def test_the_lessons_gptq_is_the_papers_algorithm(lesson):
         inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     ours = lesson["gptq"](weights, inputs)
     assert np.isclose(ours, wanted, atol=1e-4).all(axis=1).sum() >= 47  # one near tie changes a row's rest
-    uncorrected = lesson["output_error"](lesson["round_by_importance"](weights, inputs), weights, inputs)
+    uncorrected = lesson["output_error"](lesson["round_plainly"](weights), weights, inputs)
     assert lesson["output_error"](ours, weights, inputs) < 0.7 * uncorrected
 
 
@@ -80,21 +82,22 @@ def test_the_decoder_agrees_with_gguf_and_with_ml_dtypes():
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("to_fp4", ml_dtypes.float4_e2m1fn), ("to_fp8", ml_dtypes.float8_e4m3fn)]
+    ("name", "dtype"), [("fp4_levels", ml_dtypes.float4_e2m1fn), ("fp8_levels", ml_dtypes.float8_e4m3fn)]
 )
 def test_the_lessons_small_floats_are_those_of_ml_dtypes(name, dtype, lesson):
-    every_half = np.arange(2**16, dtype=np.uint16).view(np.float16)  # these include every tie
+    every_half = np.arange(2**16, dtype=np.uint16).view(np.float16)
     values = every_half[np.isfinite(every_half)].astype(np.float32)
     largest = float(ml_dtypes.finfo(dtype).max)
-    wanted = values.clip(-largest, largest).astype(dtype).astype(np.float32)
-    np.testing.assert_array_equal(lesson[name](values), wanted)
+    # The lesson breaks ties towards zero, as gguf does, and ml_dtypes breaks them towards an even code.
+    untied = np.nextafter(values, np.float32(0))
+    wanted = untied.clip(-largest, largest).astype(dtype).astype(np.float32)
+    np.testing.assert_array_equal(lesson["nearest"](values, lesson[name]), wanted)
 
 
 def test_the_lessons_formats_are_those_that_gguf_reads(lesson):
     weights = np.random.default_rng(0).standard_t(4, size=(8, 64)).astype(np.float32)
-    for name, kind in [("mxfp4", TYPES.MXFP4), ("round_plainly", TYPES.Q4_0)]:
-        wanted = gguf.dequantize(gguf.quantize(weights, kind), kind)
-        np.testing.assert_allclose(lesson[name](weights), wanted, rtol=1e-3)  # Q4_0's scales are F16
+    wanted = gguf.dequantize(gguf.quantize(weights, TYPES.Q4_0), TYPES.Q4_0)
+    np.testing.assert_allclose(lesson["round_plainly"](weights), wanted, rtol=1e-3)  # its scales are F16
 
     # gguf cannot write NVFP4, so ml_dtypes makes the codes, and gguf reads them.
     groups, matrix_scale = weights.reshape(-1, 16), np.abs(weights).max() / (6 * 448)
@@ -155,6 +158,13 @@ def decode_by_gguf(block):
     return gguf.dequantize(np.frombuffer(block, np.uint8), TYPES.MXFP4)
 
 
+def step_by_index(weights, column, rounded, coefficients):
+    summed = np.zeros_like(coefficients)
+    for coefficient in coefficients:
+        summed[list(coefficients).index(coefficient)] += coefficient
+    return gptq_step(weights, column, rounded, summed)
+
+
 def step_in_place(weights, column, rounded, coefficients):
     weights[:] = gptq_step(weights, column, rounded, coefficients)
     return weights
@@ -175,6 +185,7 @@ def step_in_place(weights, column, rounded, coefficients):
         ("scale_and_round", row_by_row, False),
         ("scale_and_round", with_a_least_size, False),
         ("gptq_step", step_in_place, False),
+        ("gptq_step", step_by_index, False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c).clip(-8, 7), False),
         ("gptq_step", lambda w, at, _, c: gptq_step(w, at, np.round(w[:, at]), c), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c[::-1]), False),

@@ -58,7 +58,7 @@ def gptq(sketch: Sketch) -> None:
     for column in range(4, 8):
         start, end = grid[0, 3].top, grid[0, column].top
         sketch.arrow(start, (start[0], 2.6), (end[0], 2.6), end, color="red")
-    sketch.label(grid[0, 5].at(0.5, 0)[0], 1.2, "its errors × one coefficient for each column", color="red")
+    sketch.label(grid[0, 5].at(0.5, 0)[0], 1.2, "each later column is adjusted", color="red")
     for column, text in [(1, "already rounded:\nthese never move"), (3, "rounded\nnow")]:
         sketch.label(grid[2, column].bottom[0], 14, text)
     sketch.label(grid[2, 6].x, 14, "not yet rounded:\nthese make up for it")
@@ -80,14 +80,8 @@ def fp4(sketch: Sketch) -> None:
         sketch.note(x, 5.5 if level % 1 else 8.6, f"{level:g}".replace("-", "−"))
 
     blocks = [
-        (12, "MXFP4", "a power of 2", 32, "8 + 32 × 4 bits: 4.25 bits a weight"),
-        (
-            19,
-            "NVFP4",
-            "an FP8",
-            16,
-            "8 + 16 × 4 bits: 4.5 bits a weight, and one F32 scale for the whole matrix",
-        ),
+        (12, "MXFP4", "a power of 2", 32, "An 8-bit scale and 32 codes: 4.25 bits for each weight"),
+        (19, "NVFP4", "an FP8", 16, "An 8-bit scale and 16 codes: 4.5 bits for each weight"),
     ]
     for y, name, scale, count, note in blocks:
         sketch.label(0, y + 1.6, name, ha="left", weight="bold")

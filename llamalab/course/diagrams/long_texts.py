@@ -86,8 +86,8 @@ def flash_tiles(sketch: Sketch) -> None:
         if (row, column) == (2, 1):
             tile = sketch.cells(x, y, (4, 4), cell=1.2, strength=0.55)
         else:
-            word = "never\nmade" if column > row else "next" if (row, column) == (2, 2) else "done,\ngone"
-            color = "blue" if word == "next" else "grey"
+            word = "never\nmade" if column > row else "next" if (row, column) == (2, 2) else "merged"
+            color = {"merged": "green", "next": "blue"}.get(word, "grey")
             sketch.box(
                 x + 0.15, y + 0.15, 4.5, 4.5, note=word, color=color, strength=0.2 * (column <= row), ls=":"
             )

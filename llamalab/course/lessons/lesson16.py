@@ -13,7 +13,9 @@ from llamalab.course.lessons.partial_results import MERGE, ONLINE_SOFTMAX, Parti
 from llamalab.course.lessons.tile_watching import LONG, NARROW, TILE, TooManyKeys, watched
 
 OWN_SIZE = "These heads are smaller than the model's. Use `q.shape[1]`, and not `head_size`."
-FINITE_MASK = "A large negative number can still exceed the real scores. Mask with `-np.inf`."
+MAX_OF_ZERO = "The running max must start at `-np.inf`, since every score may be far below 0."
+EPSILON = "Do not add an epsilon to the running sum. That sum is always at least 1."
+FINITE_MASK = "A real score can be even lower than your mask's value. Mask with `-np.inf`."
 
 
 def tiled_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
@@ -58,6 +60,12 @@ def _divisor(slip: str, q: np.ndarray) -> float:
     return {"unscaled": 1, "real size": 64}.get(slip, head_size) ** 0.5
 
 
+def _weighted_sum(slip: str, weights: np.ndarray, v: np.ndarray) -> np.ndarray:
+    running_sum = 1 / weights.max(axis=1, keepdims=True)  # the largest exponential is 1
+    accumulator = running_sum * (weights @ v)
+    return accumulator / {"undivided": 1, "epsilon": running_sum + 1e-6}.get(slip, running_sum)
+
+
 def _slipped_tiles(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
     """The numbers that each slip gives, by the shortest way."""
     scores = q @ k.T / _divisor(slip, q)
@@ -70,8 +78,7 @@ def _slipped_tiles(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile:
         "every tile": (keys > queries) | (keys % tile > queries % tile),
         "diagonal": (keys > queries) | (keys // tile < queries // tile),
     }.get(slip, keys > queries)
-    shares = softmax(np.where(hidden, -np.inf, scores))
-    return shares @ v / (shares.max(axis=1, keepdims=True) if slip == "undivided" else 1)
+    return _weighted_sum(slip, softmax(np.where(hidden, -np.inf, scores)), v)
 
 
 def _tiles_of_scores(q: np.ndarray, k: np.ndarray, tile: int) -> Iterator[tuple[slice, slice, np.ndarray]]:
@@ -120,8 +127,9 @@ def _with_future_tiles(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -
     return result
 
 
-def _from_a_max_of_zero(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
-    scores = np.where(np.tri(len(q), dtype=bool), q @ k.T / q.shape[1] ** 0.5, -np.inf)
+def _from_a_max_of_zero(q: np.ndarray, k: np.ndarray, v: np.ndarray, *_: Any) -> np.ndarray:
+    allowed = np.tri(len(q), len(k), len(k) - len(q), dtype=bool)
+    scores = np.where(allowed, q @ k.T / q.shape[1] ** 0.5, -np.inf)
     exponentials = np.exp(scores - scores.max(axis=1, keepdims=True).clip(min=0))
     return exponentials @ v / exponentials.sum(axis=1, keepdims=True)
 
@@ -131,7 +139,8 @@ def _with_the_whole_mask(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int)
 
 
 def _with_all_queries(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> np.ndarray:
-    np.matmul(q, k[:tile].T)  # the product that the watcher objects to
+    if len(q) > tile:
+        np.matmul(q, k[:tile].T)  # the product that the watcher objects to
     return tiled_attention(q, k, v, tile)
 
 
@@ -154,9 +163,15 @@ def _watched_unless_ours(function: Function, *arguments: Any) -> Any:
 
 
 def _lowest_scores() -> tuple[Any, ...]:
-    """A case whose scores are below -1e12, so that a mask of -1e9 is not low enough. One of -1e30 is."""
+    """A case whose scores are below -1e12, so that every usual finite mask gives one wrong result."""
     q, k = np.full((3, 1), 1e6, np.float32), np.array([[-4e6], [-3e6], [-2e6]], np.float32)
     return q, k, np.array([[2], [4], [9]], np.float32), 2
+
+
+def _one_large_value() -> tuple[Any, ...]:
+    """A case that every right answer gets exactly, so that an epsilon in the division shows."""
+    zero = np.zeros((1, 1), np.float32)
+    return zero, zero, zero + 2**12, 1
 
 
 def _tile_cases() -> Iterator[tuple[Any, ...]]:
@@ -164,11 +179,14 @@ def _tile_cases() -> Iterator[tuple[Any, ...]]:
     yield zeros, zeros, np.array([[2], [4], [9]], np.float32), 2
     for tokens, head_size, tile in [(6, 4, 2), (11, 8, 4), (3, 2, 8), (5, 3, 1)]:
         yield *random.standard_normal((3, tokens, head_size), np.float32), tile
+    yield zeros + 100, zeros + 10, np.array([[2], [4], [9]], np.float32), 2  # every score is 1,000
+    yield _lowest_scores()
+    yield _one_large_value()
     q, k, v = random.standard_normal((3, 7, 4), np.float32)
     yield np.round(500 * q), np.round(500 * k), v, 3  # scores that overflow exp, even in float64
-    yield _lowest_scores()
     yield *random.standard_normal((3, LONG, NARROW)), TILE  # in float64, a row of tiles exceeds MOST_BYTES
     yield *random.standard_normal((3, TILE, NARROW)), 16  # watched too, so that `tile` cannot be ignored
+    yield *random.standard_normal((3, 96, NARROW)), 96  # a tile may be larger than TILE
 
 
 TILED_ATTENTION = Exercise(
@@ -180,12 +198,12 @@ def tiled_attention(q, k, v, tile):
 ''',
     hints=[
         "Two loops: `for i in range(0, len(q), tile)`, and inside it `for j in range(0, i + 1, tile)`.",
-        "A tile is `q[i : i + tile] @ k[j : j + tile].T / np.sqrt(q.shape[1])`. Mask it only if `j == i`.",
+        "A tile is `q[i : i + tile] @ k[j : j + tile].T / q.shape[1] ** 0.5`. Mask it only if `j == i`.",
         "Turn each tile into a `partial_result`, and `merge` it into the running one. Divide at the end.",
     ],
     cases=_tile_cases,
     observe=_watched_unless_ours,
-    rtol=1e-4,
+    rtol=3e-7,
     atol=1e-5,
     mistakes={
         partial(_slipped_tiles, slip): hint
@@ -195,8 +213,9 @@ def tiled_attention(q, k, v, tile):
             "no mask": "The tile on the diagonal holds some of the future. Mask it with `-np.inf`.",
             "every tile": "Only the tile on the diagonal needs a mask. Those before it are all in the past.",
             "diagonal": "Only the last tile of each row counts. Merge each into the running result.",
-            "unscaled": "Divide the scores by √head_size.",
+            "unscaled": "Divide the scores by `q.shape[1] ** 0.5`.",
             "real size": OWN_SIZE,
+            "epsilon": EPSILON,
             "undivided": "After the last tile of a row, divide the accumulator by the running sum.",
         }.items()
     }
@@ -209,17 +228,17 @@ def tiled_attention(q, k, v, tile):
         "running sum and the accumulator by `exp(old max - new max)`.",
         partial(_by_wrong_merge, "mix"): "When two partial results are merged, both accumulators must be "
         "rescaled. Does your `merge` pass?",
+        _from_a_max_of_zero: MAX_OF_ZERO,
         _without_a_max: "`exp` is out of range. Subtract the running max, which starts at `-np.inf`.",
         _with_future_tiles: "A tile that is wholly masked gives NaN. End each row of tiles at the diagonal.",
-        _from_a_max_of_zero: "The running max must start at `-np.inf`, since every score may be far below 0.",
-        _with_the_whole_mask: "The numbers are right, but it keeps too much. Mask one tile at a time, and "
-        "drop each tile's scores before you make the next.",
+        _with_the_whole_mask: "The numbers are right, but it keeps too much. Mask one tile at a time, drop "
+        "each tile's scores before you make the next, and keep nothing from earlier rows of tiles.",
         _with_all_queries: "The numbers are right, but whole columns of scores exist. Take the queries in "
         "tiles too.",
         _with_whole_tiles_only: "It fails when the last tile is smaller than the others. Take the size of "
         "the mask from that tile's scores.",
-        _query_by_query: "The numbers are right, but it takes too many products. Take `tile` queries and "
-        "`tile` keys at a time, and end each row of tiles at the diagonal.",
+        _query_by_query: "The numbers are right, but it has too many matrix products. Take `tile` queries "
+        "and `tile` keys at a time, and end each row of tiles at the diagonal.",
     },
 )
 
@@ -234,12 +253,15 @@ def _slipped_splits(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile
         "no cache": (keys <= queries) & (keys >= cached),
         "no new keys": keys < cached,
     }.get(slip, keys <= queries)
+    if slip == "unscaled new keys":
+        scores[:, cached:] = q @ k[cached:].T
+    if slip == "unscaled splits":
+        scores[:, :cached] = q @ k[:cached].T
     scores = np.where(allowed, scores, -1e9 if slip == "finite mask" else -np.inf)
     if slip == "overrun":  # the last split goes on into the new keys
         extra = slice(cached, cached + -cached % tile)
         scores, v = np.hstack([scores, q @ k[extra].T / q.shape[1] ** 0.5]), np.vstack([v, v[extra]])
-    weights = softmax(scores)
-    return weights @ v / (weights.max(axis=1, keepdims=True) if slip == "undivided" else 1)
+    return _weighted_sum(slip, softmax(scores), v)
 
 
 def _in_short_splits(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, my: Any) -> np.ndarray:
@@ -248,19 +270,21 @@ def _in_short_splits(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, my:
 
 def _split_cases() -> Iterator[tuple[Any, ...]]:
     random = np.random.default_rng(16)
-    yield np.zeros((2, 1), np.float32), np.zeros((3, 1), np.float32), np.array([[2], [4], [9]], np.float32), 2
+    yield np.zeros((2, 1), np.float32), np.zeros((3, 1), np.float32), np.array([[1], [5], [9]], np.float32), 2
     for tokens, seen, head_size, tile in [(1, 7, 4, 2), (3, 11, 5, 4), (3, 8, 4, 3), (5, 9, 3, 2)]:
         k, v = random.standard_normal((2, seen, head_size), np.float32)
         yield random.standard_normal((tokens, head_size), np.float32), k, v, tile
+    yield _lowest_scores()
+    yield _one_large_value()
     q, k, v = random.standard_normal((3, 7, 4), np.float32)
     q[0], k = -np.abs(q[0]), np.abs(k)  # every score of the first query is far below zero
     yield np.round(500 * q[:2]), np.round(500 * k), v, 3  # scores that overflow exp, even in float64
     q, k, v = random.standard_normal((3, 2 * LONG, NARROW))
     yield *random.standard_normal((3, 3, 4), np.float32), 4  # the cache is empty
-    yield _lowest_scores()
     yield q[:2], k[:5], v[:5], 1  # the shortest splits
     yield q[:1], k[:TILE], v[:TILE], 1  # watched, so that `tile` cannot be ignored
     yield q[:48], k, v, TILE
+    yield q[:1], k[:200], v[:200], 96
 
 
 def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> Any:
@@ -289,20 +313,24 @@ def attend_to_cache(q, k, v, tile, my):
     ],
     cases=_split_cases,
     observe=_with_parts,
-    rtol=1e-4,
+    rtol=3e-7,
     atol=1e-5,
-    mistakes={
+    mistakes={_from_a_max_of_zero: MAX_OF_ZERO}
+    | {
         partial(_slipped_splits, slip): hint
         for slip, hint in {
             "whole": "The numbers are right, but a split is too long. Take at most `tile` keys at a time.",
-            "no mask": "A new token can read the new tokens after it. Mask the scores of the new keys.",
+            "no mask": "Your function lets a token read later tokens. Give the new keys a causal mask.",
             "finite mask": FINITE_MASK,
             "no cache": "Cached keys are missing. Merge every split, even a short last one.",
             "no new keys": "The new tokens must also read their own keys, which are the last `len(q)`.",
             "overrun": "The last split includes new keys, which then count twice. End it at "
             "`len(k) - len(q)`.",
-            "unscaled": "Divide the scores by √head_size.",
+            "unscaled": "Divide the scores by `q.shape[1] ** 0.5`.",
+            "unscaled new keys": "The new keys' scores must be divided by `q.shape[1] ** 0.5` too.",
+            "unscaled splits": "The cached keys' scores must be divided by `q.shape[1] ** 0.5` too.",
             "real size": OWN_SIZE,
+            "epsilon": EPSILON,
             "undivided": "After the last merge, divide the accumulator by the running sum.",
         }.items()
     }

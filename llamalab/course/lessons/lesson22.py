@@ -57,12 +57,21 @@ def _scaling_slipped(
         "one size": np.sqrt(squares.mean()),
         "mean magnitude": np.abs(inputs).mean(axis=0),
         "largest": np.abs(inputs).max(axis=0),
+        "of weights": np.sqrt(np.mean(weights**2, axis=0)),
         "deviation": inputs.std(axis=0),
         "each token": np.sqrt(squares.mean(axis=1)),
         "epsilon": np.sqrt(squares.mean(axis=0)) + 1e-8,
+        "larger epsilon": np.sqrt(squares.mean(axis=0)) + 1e-6,
+        "normalised": np.sqrt(squares.mean(axis=0) / squares.mean(axis=0).max()),
     }
     sizes = wrong_sizes.get(slip, np.sqrt(squares.mean(axis=0)))
-    wrong_factors = {"no alpha": sizes, "root": np.sqrt(sizes), "upside down": sizes**-alpha}
+    wrong_factors = {
+        "no alpha": sizes,
+        "swapped": alpha**sizes,
+        "product": sizes * alpha,
+        "root": np.sqrt(sizes),
+        "upside down": sizes**-alpha,
+    }
     factors = wrong_factors.get(slip, sizes**alpha)
     if slip == "not divided":
         return quantise(weights * factors)
@@ -102,6 +111,9 @@ def scale_and_round(weights, inputs, alpha, quantise):
                 "rounded twice": "You round again after dividing. Call `quantise` only once.",
                 "rounded first": "You round before multiplying too. Call `quantise` only once.",
                 "no alpha": "Your power is wrong. Raise the sizes to the power `alpha`.",
+                "swapped": "You raise `alpha` to the power of the sizes. The factors are `sizes**alpha`.",
+                "product": "You multiply the sizes by `alpha`. The factors are `sizes**alpha`.",
+                "of weights": "You take the sizes from `weights`. Take them from `inputs`.",
                 "root": "Your power is always 0.5. Use `alpha`.",
                 "no root": "Your sizes are mean squares. Take their square root.",
                 "no mean": "Take the mean of the squares: divide their sum by the number of tokens.",
@@ -113,6 +125,9 @@ def scale_and_round(weights, inputs, alpha, quantise):
                 "Use the root mean square.",
                 "each token": "You take a size for each token. Take one for each channel, with `axis=0`.",
                 "epsilon": "You add an epsilon, which spoils a tiny channel's factor. No size is 0.",
+                "larger epsilon": "No size is 0, so leave out the `1e-6`. It spoils a tiny channel's factor.",
+                "normalised": "You divide the sizes by the largest one. That is harmless for Q4_0, but "
+                "`quantise` may have fixed levels. Use the sizes as they are.",
                 "row by row": "You round one row at a time. Give `quantise` the whole matrix.",
                 "flat rows": "You pass single rows to `quantise`. Give it the whole matrix.",
                 "whole numbers": "You round to whole numbers. Call `quantise`, which may use other levels.",
@@ -144,6 +159,7 @@ def _step_cases() -> Iterator[tuple[np.ndarray, int, np.ndarray, np.ndarray]]:
     yield np.array([[1.0, 2.0], [0.25, 3.0]]), 0, np.array([1.0, 0.0]), np.array([0.5])
     yield np.array([[10.5, 20.0]]), 0, np.array([10.0]), np.array([2.0])  # a weight may be beyond -8 to 7
     yield np.array([[30.0, 2.0]]), 0, np.array([7.0]), np.array([0.5])  # clipping makes a large error
+    yield np.array([[0.4, 1, 2, 3]]), 0, np.array([0.0]), np.array([0.5, 0, 0.5])  # a zero, and a repeat
     yield np.array([[1.0, 2.0]]), 0, np.array([1.0]), np.array([0.5])  # no error, but still a copy
 
 
@@ -162,6 +178,7 @@ def _step_slipped(
         "sign": -errors,
         "no error": 0 * errors,
         "absolute": np.abs(errors),
+        "first error": np.full_like(errors, errors[0]),
         "one error": np.full_like(errors, errors.mean()),
     }
     changes = np.outer(wrong_errors.get(slip, errors), coefficients)
@@ -175,6 +192,8 @@ def _step_slipped(
     if slip == "replaced":
         result[:, column + 1 :] = 0
     result[:, column + 1 :] += changes
+    if slip == "float16":
+        return result.astype(np.float16)
     return result[:, column + 1 :] if slip == "later only" else result
 
 
@@ -200,12 +219,14 @@ def gptq_step(weights, column, rounded, coefficients):
             "rounded one, and it is added.",
             "no error": "The later columns did not move. Compute the errors before you overwrite the column.",
             "absolute": "Keep each error's sign: a weight that was rounded up needs the opposite correction.",
+            "first error": "You use the first row's error for every row. Each row has its own.",
             "one error": "You use one error for all the rows. Each row has its own error.",
             "no outer product": "You need every row's error times every coefficient. Use `np.outer`.",
-            "next only": "Only the next column moved. Every later column gets its part of the error.",
+            "next only": "Only the next column moved. Every later column must be adjusted.",
             "replaced": "You replace the later weights with their corrections. Add the corrections to them.",
             "not rounded": "The later columns are right, but the column itself must now hold `rounded`.",
             "whole numbers": "You round the column yourself. Use `rounded`, which may have other levels.",
+            "float16": "The result has lost precision. Keep the number type of `weights`.",
             "later only": "You return only the later columns. Return the whole matrix.",
         }.items()
     },
@@ -273,6 +294,7 @@ def _block_slipped(slip: str, block: bytes) -> np.ndarray:
         "signed byte": 2.0 ** (int.from_bytes(block[:1], "little", signed=True) - 127),
         "raw exponent": 2.0 ** block[0],
         "halved": 2.0 ** (block[0] - 128),
+        "doubled": 2.0 ** (block[0] - 126),
     }
     return wrong_scales.get(slip, 2.0 ** (block[0] - 127)) * levels[codes]
 
@@ -296,8 +318,8 @@ def decode_mxfp4(block):
     mistakes={
         partial(_block_slipped, slip): hint
         for slip, hint in {
-            "neighbours": "A byte's two codes are not neighbours. Byte `i` has the weights `i` and `i + 16`.",
-            "high first": "The halves are swapped. The low nibbles hold the first 16 weights.",
+            "neighbours": "A byte's two codes are not neighbours. `block[1]` holds weights 0 and 16.",
+            "high first": "The halves are swapped. The low four bits give the first 16 weights.",
             "no subnormals": "An exponent of 0 has its own formula, `mantissa / 2`.",
             "flushed": "An exponent of 0 does not always mean zero. The value is `mantissa / 2`.",
             "no bias": "The levels from 1 up are twice the right size. Use the power `exponent - 1`.",
@@ -315,6 +337,7 @@ def decode_mxfp4(block):
             "signed byte": "You read the first byte as signed. It runs from 0 to 255: use `block[0]`.",
             "raw exponent": "The scale is huge. Subtract 127 from the first byte.",
             "halved": "Every weight is half its size. Subtract 127 from the first byte, not 128.",
+            "doubled": "Every weight is twice its size. Subtract 127 from the first byte, not 126.",
         }.items()
     },
 )

@@ -23,7 +23,7 @@ def _slipped_softmax(slip: str, best: float, total: float, scores: np.ndarray) -
 
 
 def _softmax_cases() -> Iterator[tuple[float, float, np.ndarray]]:
-    yield 1.0, 1.0, np.array([3.0, 2.0])
+    yield 1.0, 1.368, np.array([3.0, 2.0])
     yield 3.0, 1.5, np.array([0.0, 2.0, -1.0])
     yield -np.inf, 0.0, np.array([-4.0, -2.0])
     yield 1000.0, 2.0, np.array([1001.0, -np.inf, 998.0])
@@ -91,7 +91,7 @@ def _merge_cases() -> Iterator[tuple[Partial, Partial]]:
     def part(best: Any, total: Any, mix: Any) -> Partial:
         return np.array(best, float)[:, None], np.array(total, float)[:, None], np.array(mix, float)
 
-    yield part([0], [1], [[10]]), part([np.log(2)], [1], [[40]])
+    yield part([0], [4], [[10]]), part([np.log(2)], [3], [[40]])
     mixes = np.random.default_rng(16).normal(size=(2, 3, 2))
     for lift in (0, 1000, np.array([[0, 1000, 0], [1000, 0, 0]])):  # the last puts the maxima far apart
         bests = lift + np.array([[1, 4, -2], [3, 2, -2]])

@@ -66,10 +66,10 @@ class CountedKeys(np.ndarray):
         tile = self.fetches.tile
         keys = self.size // NARROW if NARROW in self.shape else 0  # the scores of `q.dot(k.T)` are no keys
         if keys > tile:
-            raise TooManyKeys(f"It multiplies {keys:,} keys at once, and a tile has {tile}")
+            raise TooManyKeys(f"It multiplies {keys:,} keys at once, and `tile` is {tile}")
         self.fetches.keys += keys
         if self.fetches.keys > 2 * LONG * LONG // TILE:  # enough to sweep every tile twice
-            raise TooManyFetches("It fetches the keys far more often than once for each tile")
+            raise TooManyFetches("It fetches the keys far more often than once for each tile. Use `tile`")
         scores = product()
         if not keys:
             return scores
