@@ -211,13 +211,10 @@ class Engine:
         see = Tracer(self.backend, self.config, step, positions, self.edits, kept or {})
         return Hooks(breakpoints, self.replacements, see)
 
-    def recorded(self, step: Step | None = None) -> Recorder:
-        """The calls of a step, and the values that a trace of it could have. By default it has one token."""
-        if step is None:
-            zero = np.zeros(1, np.int64)
-            step = Step(self.inputs(zero, zero), (Span(None, 0, 0, 1),))
-        recorder = Recorder(self.breakpoints)
-        recorder.run(self.forward, self.layout, step)
+    def recorded(self) -> Recorder:
+        """The calls for a first token, and the values that a trace of it could have."""
+        zero, recorder = np.zeros(1, np.int64), Recorder(self.breakpoints)
+        recorder.run(self.forward, self.layout, Step(self.inputs(zero, zero), (Span(None, 0, 0, 1),)))
         return recorder
 
     @cached_property
@@ -227,16 +224,27 @@ class Engine:
             return self.original.named_values
         return self.recorded().named
 
+    def value_bytes(self, name: str, step: Step) -> int:
+        """The size of a named value in this step, from its size for a first token."""
+        value = self.named_values[name]
+        if isinstance(value.source, Store):  # a recurrent state
+            return value.nbytes
+        if value.ragged:  # attention's scores or weights: (heads, tokens, seen)
+            return value.nbytes * sum(span.tokens * span.seen for span in step.spans)
+        has_last_rows = name in LAST_VALUES and LAST_ROWS in step.inputs
+        return value.nbytes * (len(step.spans) if has_last_rows else step.tokens)
+
     def _require_memory(self, step: Step, kept: Collection[str]) -> None:
         """Check that there is room for a traced or edited pass, which cannot be split into chunks."""
-        values = self.recorded(step).named
+        values = self.named_values
         is_attention_fused = (
             self.runner is not None
             and not any(values[name].ragged for name in (*kept, *self.edits))
             and not any(op in self.replacements for op in ATTENTION_STEPS)
         )
-        largest = max(value.nbytes for value in values.values() if not (value.ragged and is_attention_fused))
-        nbytes = sum(values[name].nbytes for name in kept) + 4 * largest
+        computed = [name for name, value in values.items() if not (value.ragged and is_attention_fused)]
+        largest = max(self.value_bytes(name, step) for name in computed)
+        nbytes = sum(self.value_bytes(name, step) for name in kept) + 4 * largest
         if kept:
             require_memory(nbytes, "This trace", "Give it fewer tokens at a time, or keep= fewer arrays.")
         else:

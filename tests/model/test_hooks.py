@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 
 from llamalab.backends import reference
+from llamalab.backends.contract import LAST_ROWS, Step
+from llamalab.backends.layout import Span
 from llamalab.backends.operations import REPLACEABLE
-from tests.support import distance, expected, refused, tiny
+from llamalab.model.model import engine_of
+from tests.support import EVERY_MODEL, distance, expected, refused, tiny
 
 IDS, LOGITS = expected()
 
@@ -21,6 +24,18 @@ def test_a_trace_holds_what_its_names_say(backend):
     np.testing.assert_allclose(weights.sum(axis=-1), 1, rtol=1e-5)
     whole = tiny("mistral").trace(IDS[:12])
     assert list(trace) == list(whole) and distance(weights, whole["blk.0.attn_weights"][:, 5:]) < 1e-4
+
+
+@pytest.mark.parametrize("name", EVERY_MODEL)
+def test_the_memory_check_knows_the_size_of_each_value(name):
+    model, ids = tiny(name), np.arange(7)
+    engine, cache = engine_of(model), model.new_cache()
+    model.logits(ids[:5], cache=cache)
+    step = Step(engine.inputs(ids, ids), (Span(None, 12, 5, 7),))
+    for value, array in model.trace(ids, cache=cache).items():
+        assert engine.value_bytes(value, step) == array.nbytes, value
+    last_only = Step(step.inputs | {LAST_ROWS: ids[-1:]}, step.spans)
+    assert engine.value_bytes("logits", last_only) == 4 * model.config.vocabulary
 
 
 def test_keep_and_edits(backend):
