@@ -6,6 +6,8 @@ Each rule gives the fastest of the sizes that were timed on an H100, or nearly s
 
 from llamalab._integers import ceil_div
 from llamalab.backends.cuda import ptx
+from llamalab.backends.cuda.compiler import REGISTERS
+from llamalab.backends.cuda.hardware import WARP
 from llamalab.backends.cuda.kernels.attention import Heads
 from llamalab.backends.cuda.kernels.flash import FlashTile
 from llamalab.backends.cuda.kernels.matmul import Tile
@@ -59,32 +61,38 @@ def matmul_tile(geometry: Geometry, tokens: int, parts: int, is_grouped: bool) -
     """A large tile reads less for each product, but a small matrix has too few of them to fill a GPU."""
     hopper, is_oldest = has_warpgroups(), ptx.target < (8, 0)  # whose shared memory ends at 64 KB
     if parts == 2:
+        if hopper and tokens > 64 and not is_grouped:  # takes more shared memory than most other cards have
+            return Tile(128, 8, 1, 3, ALL_REGISTERS, parts, hopper, fetches_early=True)
         tile_tokens = 32 if tokens <= 32 or is_oldest else 64
-        return Tile(tile_tokens, 8, 1, 3, ALL_REGISTERS, parts, hopper)
+        return Tile(tile_tokens, 8, 1, 3, ALL_REGISTERS, parts, hopper, fetches_early=hopper)
     has_room_for_two = geometry.type != "F32"  # pairs of strips, in a thread's registers
+    if hopper and tokens <= 64 and has_room_for_two and not is_grouped:
+        # Ten stages leave shared memory for only two blocks on a multiprocessor. With room for three, some
+        # multiprocessors would take three while others had one.
+        tile_tokens, stages = (32, 10) if tokens <= 32 else (64, 3)
+        return Tile(tile_tokens, 8, 1, stages, SOME_REGISTERS, parts, hopper, fetches_early=True)
     if tokens <= 64 or is_grouped or is_oldest:
         warps, pairs = (4, 2) if has_room_for_two else (8, 1)
         tile_tokens, stages = (32, 4) if tokens <= 32 else (64, 3)
-        return Tile(tile_tokens, warps, pairs, stages, MANY_REGISTERS, parts, hopper)
+        fetches_early = hopper and geometry.type in NARROW_TYPES
+        return Tile(tile_tokens, warps, pairs, stages, MANY_REGISTERS, parts, hopper, fetches_early)
     # The large tile is a third faster, unless it leaves many multiprocessors idle in its last turn.
     large_tiles = sum(geometry.blocks(16)) * ceil_div(tokens, 128)
     busy = large_tiles / (ceil_div(large_tiles, MULTIPROCESSORS) * MULTIPROCESSORS)
-    return Tile(128, 8, 2 if has_room_for_two and busy >= 0.8 else 1, 3, ALL_REGISTERS, parts, hopper)
+    if has_room_for_two and busy >= 0.8:
+        return Tile(128, 8, 2, 3, ALL_REGISTERS, parts, hopper)
+    return Tile(128, 8, 1, 3, ALL_REGISTERS, parts, hopper, fetches_early=hopper)
 
 
 def matmul_splits(geometry: Geometry, tile: Tile, tokens: int) -> int:
-    """Into how many parts to cut the steps, for enough blocks. Each part adds a tile to write."""
+    """Into how many parts to cut the steps, for as many blocks as the GPU can run at once."""
     blocks = sum(geometry.blocks(tile.block_pairs)) * ceil_div(tokens, tile.tokens)
-    if tile.tokens <= 32 and blocks >= MULTIPROCESSORS:
-        return 1
-    if tile.tokens <= 32:
-        blocks_each = 4 if geometry.type in NARROW_TYPES else 2  # wide types keep more bytes in flight
-        return max(min(blocks_each * MULTIPROCESSORS // blocks, geometry.steps // 2), 1)
-    if tokens <= 64:
-        return max(min(3 * MULTIPROCESSORS // blocks, geometry.steps // 2), 1)
-    if 2 * blocks > MULTIPROCESSORS:
-        return 1
-    return max(min(2 * MULTIPROCESSORS // blocks, geometry.steps // 4), 1)
+    blocks_each = REGISTERS // (WARP * tile.warps * tile.registers)
+    if tile.parts == 2 and tokens <= 64:
+        blocks_each = 4  # shorter sums are more precise, and for so few tokens they cost little
+    elif tile.tokens > 32 and 2 * blocks > MULTIPROCESSORS:
+        return 1  # writing the partial sums would cost more than it gains
+    return max(min(blocks_each * MULTIPROCESSORS // blocks, geometry.steps // 2), 1)
 
 
 def flash_tile(shape: Heads, rows: int) -> FlashTile:

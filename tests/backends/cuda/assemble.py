@@ -41,6 +41,11 @@ class Assembler(Simulator):
     def check(self, kernel, text):
         self.names.add(name := kernel.py_func.__name__)
         assert ".f64" not in text, f"{name} computes in float64"
+        if "wgmma" in text:
+            assert not re.search(r"(div|rem)\.(\w+\.f32|[su]64)", text), (
+                f"{name} calls a subroutine to divide"
+            )
+            assert "st.local" not in text, f"{name} keeps an array in local memory"
         assert compiler.assemble(text, ptx.target).startswith(b"\x7fELF")
         print(
             name, *sorted(set(re.findall(r"m16n8k\d+|wgmma.mma_async|griddepcontrol.wait", text))), flush=True
@@ -70,6 +75,7 @@ def main(major, minor, folder):
     model.logits([1, 2])
     with_random_adapter(model, 4).logits([1])
     model.logits([1] * 40)
+    llamalab.load(path, backend="cuda", cache_type="f32").logits([1] * 40)
     experts, x = backend.place(halves(3, 8, 8)), normal(2, 1, 8)
     run = backend.runner(
         lambda ops, given, *_: ops.expert_matmul(given["x"], experts, given["chosen"]), Layout([], 2)

@@ -70,9 +70,8 @@ def either_path(request, monkeypatch):
     monkeypatch.setattr(
         tuning, "flash_tile", lambda shape, _: tuning.FlashTile(shape, warps, 16, 255, by_warpgroup)
     )
-    monkeypatch.setattr(
-        tuning, "matmul_tile", lambda _, __, parts, **___: tuning.Tile(16, 4, 1, 2, 255, parts, by_warpgroup)
-    )
+    tile = tuning.Tile(16, 4, 1, 2, 255, by_warpgroup=by_warpgroup, fetches_early=by_warpgroup)
+    monkeypatch.setattr(tuning, "matmul_tile", lambda _, __, parts, **___: tile._replace(parts=parts))
 
 
 @pytest.mark.parametrize("op", OPERATIONS)

@@ -199,9 +199,19 @@ def test_each_size_of_tile(height):
     backend, (tensor, values) = create("cuda"), random_matrix("Q4_K", height, 768)
     matrix = backend.place(tensor)
     run = backend.runner(lambda ops, inputs, *_: ops.matmul(inputs["x"], matrix), Layout([], 300))
-    for tokens in (33, 65, 300):
+    for tokens in (17, 33, 65, 200, 300):
         x, span = normal(tokens, 768), Span(backend.new_storage(16), 300, 0, tokens)
         assert distance(run(Step({"x": x}, (span,))).to_numpy(), x @ values.T) < 1e-3
+
+
+def test_a_trace_is_exact_in_each_size_of_tile(tmp_path):
+    shape = replace(SHAPES["llama-3.2-1b"], blocks=1, vocabulary=512)
+    path = random_model(shape, tmp_path / "model.gguf", "q4_k_m")
+    model, numpy_model = (llamalab.load(path, backend=name, context=600) for name in ("cuda", "numpy"))
+    ids = np.random.default_rng(0).integers(512, size=600)
+    wanted = numpy_model.logits(ids)
+    for tokens in (20, 50, 100, 600):
+        assert distance(model.trace(ids[:tokens], keep="logits")["logits"], wanted[:tokens]) < EXACT
 
 
 @pytest.mark.parametrize("cache_type", ["f32", "f16"])

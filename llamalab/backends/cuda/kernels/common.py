@@ -35,10 +35,12 @@ def natural(index: int) -> int:
 
 @device
 def choose(options: Any, number: int) -> Any:
-    """`options[number]` of up to three, with no check of the index."""
-    if number == 0:
-        return options[0]
-    return options[-1] if number == len(options) - 1 else options[len(options) // 2]
+    """`options[number]` of up to three, with no check of the index.
+
+    Tests for equality would be compiled to a `switch`, which keeps a loop around it from being unrolled.
+    """
+    later = options[-1] if number > 1 else options[len(options) // 2]
+    return later if number > 0 else options[0]
 
 
 @device

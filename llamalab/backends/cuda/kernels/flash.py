@@ -276,7 +276,7 @@ def flash(tile: FlashTile) -> Any:
                     value_change = QUIETER if cuda.syncthreads_or(loud_values) else ONE
                     key_gain, value_gain = key_gain * key_change, value_gain * value_change
                     for n in range(2):
-                        best[n], scales[n] = best[n] * key_change, scales[n] / key_change
+                        best[n], scales[n] = best[n] * key_change, scales[n] * reciprocal(key_change)
                     for j in range(octets):
                         for i in range(4):
                             mix[0, j, i] *= value_change

@@ -52,6 +52,7 @@ class Tile(NamedTuple):
     registers: int  # the most for a thread
     parts: int = 1  # the float16 that stand for each number: see halves.py
     by_warpgroup: bool = False  # see tensor_cores.py
+    fetches_early: bool = False  # it loads the next step's weights sooner, which takes more registers
 
     @property
     def block_pairs(self) -> int:
@@ -64,7 +65,7 @@ class Tile(NamedTuple):
 
 @specialised
 def matmul(geometry: Geometry, tile: Tile) -> Any:
-    tokens, warps, pairs, stages, _, parts, by_warpgroup = tile
+    tokens, warps, pairs, stages, _, parts, by_warpgroup, fetches_early = tile
     locate, *_, finish, store = row_functions(geometry, tile.block_pairs)
     add_adapter_terms = tile_adapters(geometry, tile.block_pairs, pairs, tokens // 8, parts)
     words, fetch_step, fetch_octet, take = strip_stream(geometry, tile.block_pairs, pairs)
@@ -78,6 +79,11 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
     def own_copy() -> tuple[int, int]:
         """The first line that this thread copies, and the octet. Neighbours take neighbouring octets."""
         return natural(cuda.threadIdx.x) // STEP_OCTETS, natural(cuda.threadIdx.x) % STEP_OCTETS
+
+    @device
+    def split_start(split: int) -> Any:
+        """The first step of a split. The division must be in 32 bits: see tensor_cores.py."""
+        return int32(uint32(steps * split) // uint32(cuda.gridDim.z))
 
     @device
     def copy_tokens(own: Any, step: int, last_step: int, shared: Words, stage: int) -> None:
@@ -98,18 +104,15 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
         commit_copies()
 
     @device
-    def multiply_step(x: Words, source: Any, next_step: int, coming: Any, sums: Any) -> None:
+    def multiply_step(x: Words, source: Any, next_step: int, coming: Any, present: Any, sums: Any) -> None:
         """`x` is the step's tile of tokens."""
-        present, w = (
-            cuda.local.array((strips, words), uint32),
-            cuda.local.array((2, w_parts, pairs, 4), uint32),
-        )
-        take(coming, present)
+        w = cuda.local.array((2, w_parts, pairs, 4), uint32)
         for octet in range(OCTETS):
             for i in range(2):
                 for pair in range(pairs):
                     decode(present[2 * pair], present[2 * pair + 1], 2 * octet + i, w[i], pair)
-            fetch_octet(source, next_step, octet, coming)
+            if octet > 0 or not fetches_early:
+                fetch_octet(source, next_step, octet, coming)
             begin_products()
             for i in range(2):
                 add_products(w[i, 0], x, 2 * octet + i, sums)
@@ -192,13 +195,13 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
         """
         place, first = locate(cuda.blockIdx.y), cuda.blockIdx.x * tokens
         shared = cuda.shared.array(0, WORD, TILE_ALIGNED)  # the launch says how large
-        coming, x_at = cuda.local.array((strips, words), uint32), cuda.local.array(copies, uint32)
-        sums = cuda.local.array((pairs, token_octets, 4), float32)
+        coming, present = cuda.local.array((strips, words), uint32), cuda.local.array((strips, words), uint32)
+        x_at, sums = cuda.local.array(copies, uint32), cuda.local.array((pairs, token_octets, 4), float32)
         expert, first_step, last_step = 0, 0, steps - 1
         launch_dependents()
         if partial is not None:
-            first_step = steps * cuda.blockIdx.z // cuda.gridDim.z
-            last_step = steps * (cuda.blockIdx.z + 1) // cuda.gridDim.z - 1
+            first_step = split_start(cuda.blockIdx.z)
+            last_step = split_start(cuda.blockIdx.z + 1) - 1
         if groups is not None:
             wait_for_dependencies()
             expert = cuda.blockIdx.z
@@ -222,12 +225,15 @@ def matmul(geometry: Geometry, tile: Tile) -> Any:
             while step <= last_step:
                 wait_for_oldest()
                 show_to_tensor_cores()
+                take(coming, present)
+                next_step = min(step + 1, last_step)
+                if fetches_early:  # the assembler delays loads to save registers, but not past a barrier
+                    fetch_octet(source, next_step, 0, coming)
                 cuda.syncthreads()  # this step's tokens are all there, and the last step's are done with
                 copy_tokens(own, step + stages - 1, last_step, shared, free_stage)
+                step_tokens = from_index(shared, stage * parts * part_words)
+                multiply_step(step_tokens, source, next_step, coming, present, sums)
                 step += 1
-                multiply_step(
-                    from_index(shared, stage * parts * part_words), source, min(step, last_step), coming, sums
-                )
                 stage, free_stage = stage + 1 if stage + 1 < stages else 0, stage
 
             restore_sizes(rows, sums, sizes)

@@ -7,6 +7,9 @@ the same octet of eight lines would lie in the same *banks* of the memory, and b
 Hopper (the H100) can multiply by a whole tile in one instruction, which four warps issue together.
 Other cards load 8 x 8 squares of it into registers, and multiply by eight columns at a time. Both leave the
 same sums in the same registers, so a kernel does not need to know which it has.
+
+A kernel that uses Hopper's instruction must not divide floats, or 64-bit integers by a variable. Such a
+division calls a subroutine, and in a kernel with a call, the assembler makes each product wait for the last.
 """
 
 from functools import cache
