@@ -14,8 +14,10 @@ from llamalab.backends.cuda.availability import is_simulated
 from llamalab.backends.layout import Span, Store
 from llamalab.backends.recording import CALLBACK, Call, Input, Placeholder, Recording
 
-# The sizes that programs come in. The simulator takes long over each unused row.
-CAPACITIES = tuple(2**n for n in range(10)) if is_simulated() else (1, 8, 16, 32, 64, 128, 512, 2048)
+# The sizes that programs come in.
+CAPACITIES: tuple[int, ...] = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+if is_simulated():  # which takes long over each unused row
+    CAPACITIES = tuple(2**n for n in range(10))
 TOKENS, SEQUENCES = range(2)  # what a value has rows for
 STORES = {"attention": (3, 4), "convolve": (2,), "delta_rule": (5,)}  # the arguments that are in the cache
 
