@@ -135,6 +135,15 @@ def test_a_wrong_size_is_not_taken_for_another_mistake():
     assert "by the number of tokens" in exercises.check("scale_and_round", one_too_few).message
 
 
+@pytest.mark.parametrize("epsilon", [1e-12, 1e-8, 1e-6, 1e-5])
+def test_an_epsilon_of_any_usual_size_is_named(epsilon):
+    def answer(weights, inputs, alpha, quantise):
+        factors = np.sqrt(np.mean(inputs**2, axis=0) + epsilon) ** alpha
+        return quantise(weights * factors) / factors
+
+    assert "You add an epsilon" in exercises.check("scale_and_round", answer).message
+
+
 def row_by_row(weights, inputs, alpha, quantise):
     return np.vstack([scale_and_round(row[None], inputs, alpha, quantise) for row in weights])
 
@@ -156,6 +165,12 @@ def decode_by_table(block):
 
 def decode_by_gguf(block):
     return gguf.dequantize(np.frombuffer(block, np.uint8), TYPES.MXFP4)
+
+
+def scale_float32_in_place(weights, inputs, alpha, quantise):
+    weights, factors = np.asarray(weights, np.float32), np.sqrt(np.mean(inputs**2, axis=0)) ** alpha
+    weights *= factors
+    return quantise(weights) / factors
 
 
 def step_by_index(weights, column, rounded, coefficients):
@@ -186,6 +201,9 @@ def step_in_place(weights, column, rounded, coefficients):
         ("scale_and_round", with_a_least_size, False),
         ("gptq_step", step_in_place, False),
         ("gptq_step", step_by_index, False),
+        ("gptq_step", lambda w, *others: step_in_place(np.asarray(w, np.float32), *others), False),
+        ("scale_and_round", scale_float32_in_place, False),
+        ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c) if all(c) or any(c) else w.copy(), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c).clip(-8, 7), False),
         ("gptq_step", lambda w, at, _, c: gptq_step(w, at, np.round(w[:, at]), c), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c[::-1]), False),

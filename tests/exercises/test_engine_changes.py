@@ -174,7 +174,12 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
             "    tile = max(1, tile // 2)\n    result =",
             "too many matrix products",
         ),
-        ("tiled_attention", "    result =", "    tile = max(1, tile - 1)\n    result =", "too many matrix products"),
+        (
+            "tiled_attention",
+            "    result =",
+            "    tile = max(1, tile - 1)\n    result =",
+            "too many matrix products",
+        ),
         ("speak", "< max_tokens", "<= max_tokens", "one token too long"),
         ("evict", "len(cache) + incoming - slots", "cache.held + incoming - cache.slots", RIGHT),
         ("evict", "if excess > 0:", "if (excess := max(0, excess)) >= 0:", RIGHT),
@@ -416,6 +421,23 @@ def test_one_change_to_a_solution_is_judged(name, old, new, words):
     verdict = exercises.check(name, defined(source.replace(old, new), name))
     assert words in verdict.message
     assert bool(verdict) == (words == RIGHT)
+
+
+def test_an_online_softmax_that_overflows_only_when_the_max_stays_is_refused():
+    def answer(running_max, running_sum, scores):
+        if scores.max() < running_max:
+            return running_max, running_sum + np.exp(scores).sum() / np.exp(running_max)
+        return lesson16.ONLINE_SOFTMAX.solution(running_max, running_sum, scores)
+
+    assert not exercises.check("online_softmax", answer)
+
+
+@pytest.mark.parametrize("compare", [np.greater, np.greater_equal, np.equal, np.less_equal, np.less])
+def test_a_merge_that_keeps_only_one_side_for_some_order_of_maxima_is_refused(compare):
+    def answer(a, b):
+        return a if compare(a[0], b[0]).all() else lesson16.merge(a, b)
+
+    assert not exercises.check("merge", answer)
 
 
 def test_splits_are_watched_in_an_answer_that_has_its_own_partial_result():

@@ -5,6 +5,7 @@ import json
 import linecache
 import runpy
 import sys
+import tracemalloc
 from pathlib import Path
 
 import nbformat
@@ -122,6 +123,18 @@ def test_a_full_rolling_cache_gives_the_references_logits_under_the_same_mask():
     hide = {"blk.*.attn_scores": lambda s: np.where(window_mask(*s.shape[1:], 4, 2), s, -np.inf)}
     assert distance(rows, model.with_edits(hide).logits(ids)) < 1e-4
     assert distance(rows, model.logits(ids)) > 1e-2
+
+
+def test_a_long_second_message_is_read_in_little_memory():
+    names, random = on_a_tiny_model(), np.random.default_rng(0)
+    q = random.standard_normal((1000, 1, names["head_size"]), np.float32)
+    keys, values = random.standard_normal((2, 1003, 1, names["head_size"]), np.float32)
+    tracemalloc.start()
+    tiled = names["attend_in_tiles"](q, keys, values, tile=64)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1_000_000  # the scores alone would take 4 MB
+    assert distance(tiled, names["attend"](q, keys, values)) < 1e-5
 
 
 def test_the_program_runs_every_kept_part_and_writes_the_references_replies(monkeypatch, capsys):

@@ -320,7 +320,7 @@ def attend_to_cache(q, k, v, tile, my):
         partial(_slipped_splits, slip): hint
         for slip, hint in {
             "whole": "The numbers are right, but a split is too long. Take at most `tile` keys at a time.",
-            "no mask": "Your function lets a token read later tokens. Give the new keys a causal mask.",
+            "no mask": "Your function lets a token read later tokens. Mask their scores with `-np.inf`.",
             "finite mask": FINITE_MASK,
             "no cache": "Cached keys are missing. Merge every split, even a short last one.",
             "no new keys": "The new tokens must also read their own keys, which are the last `len(q)`.",

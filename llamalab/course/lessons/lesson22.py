@@ -34,6 +34,8 @@ def _round_matrix(weights: np.ndarray) -> np.ndarray:
 
 def _scaling_cases() -> Iterator[tuple[np.ndarray, np.ndarray, float, Function]]:
     yield np.array([[7.0, 0.3]]), np.array([[1.0, 16.0], [-1.0, 16.0]]), 0.5, np.round
+    # Every epsilon gives one wrong result here, whatever its size.
+    yield np.array([[1e8, 0.0]]), np.array([[1e-18, 1.0]]), 0.5, np.round
     random = np.random.default_rng(0)
     settings = [((3, 5), 7, 0.5, 7), ((4, 4), 4, 0.25, 3), ((2, 32), 9, 1.0, 7), ((3, 64), 5, 0.0, 3)]
     for shape, tokens, alpha, steps in settings:
@@ -43,7 +45,7 @@ def _scaling_cases() -> Iterator[tuple[np.ndarray, np.ndarray, float, Function]]
     # Fixed levels show a mistake that multiplies every factor alike, which a scale would hide.
     yield random.normal(size=(2, 3)), random.normal(size=(8, 3)), 0.5, np.round
     yield np.array([[73.0, 0.3]]), np.array([[5e-5, 1.0]]), 0.25, np.round  # a tiny channel
-    yield np.array([[7.3e9, 0.3]]), np.array([[1e-9, 1.0]]), 1.0, np.round  # any epsilon shows here
+    yield np.array([[7, 0.3]], "f4"), np.array([[1, 16]], "f4"), 0.5, np.round  # as in the lesson
 
 
 def _scaling_slipped(
@@ -61,7 +63,6 @@ def _scaling_slipped(
         "deviation": inputs.std(axis=0),
         "each token": np.sqrt(squares.mean(axis=1)),
         "epsilon": np.sqrt(squares.mean(axis=0)) + 1e-8,
-        "larger epsilon": np.sqrt(squares.mean(axis=0)) + 1e-6,
         "normalised": np.sqrt(squares.mean(axis=0) / squares.mean(axis=0).max()),
     }
     sizes = wrong_sizes.get(slip, np.sqrt(squares.mean(axis=0)))
@@ -106,6 +107,7 @@ def scale_and_round(weights, inputs, alpha, quantise):
         **{
             partial(_scaling_slipped, slip): hint
             for slip, hint in {
+                "epsilon": "You add an epsilon or clip the sizes, which spoils a tiny channel's factor.",
                 "not divided": "The columns are still enlarged. Divide by the factors after rounding.",
                 "upside down": "You shrink the columns with large inputs. Multiply first, and divide last.",
                 "rounded twice": "You round again after dividing. Call `quantise` only once.",
@@ -124,8 +126,6 @@ def scale_and_round(weights, inputs, alpha, quantise):
                 "deviation": "`std` subtracts the mean, so a large constant input would count as small. "
                 "Use the root mean square.",
                 "each token": "You take a size for each token. Take one for each channel, with `axis=0`.",
-                "epsilon": "You add an epsilon, which spoils a tiny channel's factor. No size is 0.",
-                "larger epsilon": "No size is 0, so leave out the `1e-6`. It spoils a tiny channel's factor.",
                 "normalised": "You divide the sizes by the largest one. That is harmless for Q4_0, but "
                 "`quantise` may have fixed levels. Use the sizes as they are.",
                 "row by row": "You round one row at a time. Give `quantise` the whole matrix.",
@@ -160,7 +160,9 @@ def _step_cases() -> Iterator[tuple[np.ndarray, int, np.ndarray, np.ndarray]]:
     yield np.array([[10.5, 20.0]]), 0, np.array([10.0]), np.array([2.0])  # a weight may be beyond -8 to 7
     yield np.array([[30.0, 2.0]]), 0, np.array([7.0]), np.array([0.5])  # clipping makes a large error
     yield np.array([[0.4, 1, 2, 3]]), 0, np.array([0.0]), np.array([0.5, 0, 0.5])  # a zero, and a repeat
+    yield np.array([[0.4, 1.0]]), 0, np.array([0.0]), np.array([0.0])  # unrelated channels
     yield np.array([[1.0, 2.0]]), 0, np.array([1.0]), np.array([0.5])  # no error, but still a copy
+    yield np.array([[0.25, 1]], "f4"), 0, np.array([0], "f4"), np.array([0.5], "f4")  # as in the lesson
 
 
 def _as_a_copy(function: Function, weights: np.ndarray, *others: Any) -> Any:

@@ -27,6 +27,10 @@ def _softmax_cases() -> Iterator[tuple[float, float, np.ndarray]]:
     yield 3.0, 1.5, np.array([0.0, 2.0, -1.0])
     yield -np.inf, 0.0, np.array([-4.0, -2.0])
     yield 1000.0, 2.0, np.array([1001.0, -np.inf, 998.0])
+    yield 1000.0, 2.0, np.array([999.0, 998.0])
+    yield 1000.0, 2.0, np.array([1000.0, 998.0])
+    yield -1000.0, 2.0, np.array([-1001.0, -1002.0])
+    yield -np.inf, 0.0, np.array([-1e12, -2e12])
     yield 900.0, 1.25, np.array([-5.0])
     yield 2.0, 1.5, np.array([1000.0, 999.0])
     yield -np.inf, 0.0, np.array([-1000.0, -1001.0])
@@ -37,6 +41,7 @@ def _softmax_cases() -> Iterator[tuple[float, float, np.ndarray]]:
             yield running_max, 1 + count / 4, random.integers(-8, 9, count) / 4
         for offsets in ([-2.0, -1.0], [-1.0, 0.0], [1.0, -1.0]):  # the max stays, is tied, and goes up
             yield running_max, 1.5, running_max + np.array(offsets)
+    yield 1.0, 1.5, np.array([3, 2], np.float32)
     yield 0.3, 1.7, random.normal(size=100)
 
 
@@ -87,12 +92,14 @@ def slipped_merge(slip: str, a: Partial, b: Partial) -> Partial:
     return best, total, mix / total if slip == "divided" else mix
 
 
-def _merge_cases() -> Iterator[tuple[Partial, Partial]]:
+def _merge_pairs() -> Iterator[tuple[Partial, Partial]]:
     def part(best: Any, total: Any, mix: Any) -> Partial:
         return np.array(best, float)[:, None], np.array(total, float)[:, None], np.array(mix, float)
 
     yield part([0], [4], [[10]]), part([np.log(2)], [3], [[40]])
     mixes = np.random.default_rng(16).normal(size=(2, 3, 2))
+    for maxima in ([1, 4, -2], [0, 2, -2], [0, 2, -3]):  # equal for every query, for one, and for none
+        yield part([1, 4, -2], [1.5, 2, 1], mixes[0]), part(maxima, [1.25, 3, 2], mixes[1])
     for lift in (0, 1000, np.array([[0, 1000, 0], [1000, 0, 0]])):  # the last puts the maxima far apart
         bests = lift + np.array([[1, 4, -2], [3, 2, -2]])
         yield part(bests[0], [1.5, 2, 1], mixes[0]), part(bests[1], [1.25, 3, 2], mixes[1])
@@ -101,6 +108,14 @@ def _merge_cases() -> Iterator[tuple[Partial, Partial]]:
         maxima = lift + random.integers(-4, 5, (2, queries)) / 2
         sums, mixes = random.uniform(1, 9, (2, queries)), random.normal(size=(2, queries, head_size))
         yield part(maxima[0], sums[0], mixes[0]), part(maxima[1], sums[1], mixes[1])
+
+
+def _merge_cases() -> Iterator[tuple[Partial, Partial]]:
+    for a, b in _merge_pairs():
+        yield a, b
+        yield b, a
+    ones = np.ones((1, 1), np.float32)  # the engine's number type
+    yield (0 * ones, 4 * ones, 10 * ones), (ones, 3 * ones, 40 * ones)
 
 
 MERGE = Exercise(

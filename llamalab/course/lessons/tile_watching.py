@@ -69,7 +69,7 @@ class CountedKeys(np.ndarray):
             raise TooManyKeys(f"It multiplies {keys:,} keys at once, and `tile` is {tile}")
         self.fetches.keys += keys
         if self.fetches.keys > 2 * LONG * LONG // TILE:  # enough to sweep every tile twice
-            raise TooManyFetches("It fetches the keys far more often than once for each tile. Use `tile`")
+            raise TooManyFetches("It needs far too many matrix products. Compute each tile with one product")
         scores = product()
         if not keys:
             return scores
@@ -104,7 +104,7 @@ def watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, til
     if len(q) == len(k) and 0 < queries < tile:  # with a cache, there may be too few queries to fill a tile
         raise TooManyFetches(f"It takes at most {queries} queries at once, and a tile has {tile}")
     if 0 < counted.fetches.most_keys < tile:
-        raise TooManyFetches(f"It always takes fewer than {tile} keys at once")
+        raise TooManyFetches(f"It takes fewer than {tile} keys at once. Take exactly `tile` where you can")
     if len(q) == len(k) and counted.fetches.keys > sum(range(tile, len(k) + 1, tile)):
         raise TooManyFetches("It computes more tiles than it needs. End each row of tiles at the diagonal")
     return result
