@@ -173,6 +173,11 @@ def scale_float32_in_place(weights, inputs, alpha, quantise):
     return quantise(weights) / factors
 
 
+def divide_with_an_epsilon(weights, inputs, alpha, quantise):
+    factors = np.sqrt(np.mean(inputs**2, axis=0)) ** alpha
+    return quantise(weights * factors) / (factors + 1e-8)
+
+
 def step_by_index(weights, column, rounded, coefficients):
     summed = np.zeros_like(coefficients)
     for coefficient in coefficients:
@@ -203,6 +208,7 @@ def step_in_place(weights, column, rounded, coefficients):
         ("gptq_step", step_by_index, False),
         ("gptq_step", lambda w, *others: step_in_place(np.asarray(w, np.float32), *others), False),
         ("scale_and_round", scale_float32_in_place, False),
+        ("scale_and_round", divide_with_an_epsilon, False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c) if all(c) or any(c) else w.copy(), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c).clip(-8, 7), False),
         ("gptq_step", lambda w, at, _, c: gptq_step(w, at, np.round(w[:, at]), c), False),

@@ -45,6 +45,7 @@ def _scaling_cases() -> Iterator[tuple[np.ndarray, np.ndarray, float, Function]]
     # Fixed levels show a mistake that multiplies every factor alike, which a scale would hide.
     yield random.normal(size=(2, 3)), random.normal(size=(8, 3)), 0.5, np.round
     yield np.array([[73.0, 0.3]]), np.array([[5e-5, 1.0]]), 0.25, np.round  # a tiny channel
+    yield np.array([[7.3e9, 0.3]]), np.array([[1e-9, 1.0]]), 1.0, np.round  # for an epsilon in the division
     yield np.array([[7, 0.3]], "f4"), np.array([[1, 16]], "f4"), 0.5, np.round  # as in the lesson
 
 
@@ -107,7 +108,8 @@ def scale_and_round(weights, inputs, alpha, quantise):
         **{
             partial(_scaling_slipped, slip): hint
             for slip, hint in {
-                "epsilon": "You add an epsilon or clip the sizes, which spoils a tiny channel's factor.",
+                "epsilon": "You add an epsilon or clip the sizes, so a tiny channel's factor is too large. "
+                "That channel hardly affects the output, and its weight may even round to 0.",
                 "not divided": "The columns are still enlarged. Divide by the factors after rounding.",
                 "upside down": "You shrink the columns with large inputs. Multiply first, and divide last.",
                 "rounded twice": "You round again after dividing. Call `quantise` only once.",

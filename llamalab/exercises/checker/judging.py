@@ -150,7 +150,7 @@ def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome, none_can_be_r
         advice = "Work on a copy. Operators such as `+=` and `*=` change an array in place."
         if isinstance(theirs.arguments[min(changed)], list):
             advice += " Methods such as `sort` and `pop` change a list in place."
-        return f"{given} changed its argument{which}, which the caller still needs. {advice}"
+        return f"Your function changed its argument{which}, which the caller still needs. {advice}"
     if _works_in_place(right) and not _works_in_place(theirs):
         return f"{given} left its arguments as they were, and it should work in place."
     if theirs.value is None and not none_can_be_right:
