@@ -109,7 +109,7 @@ def scale_and_round(weights, inputs, alpha, quantise):
             partial(_scaling_slipped, slip): hint
             for slip, hint in {
                 "epsilon": "You add an epsilon or clip the sizes, so a tiny channel's factor is too large. "
-                "That channel hardly affects the output, and its weight may even round to 0.",
+                "Below, channel 0's input is almost 0, so AWQ should let its weight round to 0.",
                 "not divided": "The columns are still enlarged. Divide by the factors after rounding.",
                 "upside down": "You shrink the columns with large inputs. Multiply first, and divide last.",
                 "rounded twice": "You round again after dividing. Call `quantise` only once.",

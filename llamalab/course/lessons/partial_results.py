@@ -98,8 +98,8 @@ def _merge_pairs() -> Iterator[tuple[Partial, Partial]]:
 
     yield part([0], [4], [[10]]), part([np.log(2)], [3], [[40]])
     mixes = np.random.default_rng(16).normal(size=(2, 3, 2))
-    for maxima in ([1, 4, -2], [0, 2, -2], [0, 2, -3]):  # equal for every query, for one, and for none
-        yield part([1, 4, -2], [1.5, 2, 1], mixes[0]), part(maxima, [1.25, 3, 2], mixes[1])
+    for others in ([1, 4, -2], [0, 2, -2], [0, 2, -3]):  # equal for every query, for one, and for none
+        yield part([1, 4, -2], [1.5, 2, 1], mixes[0]), part(others, [1.25, 3, 2], mixes[1])
     for lift in (0, 1000, np.array([[0, 1000, 0], [1000, 0, 0]])):  # the last puts the maxima far apart
         bests = lift + np.array([[1, 4, -2], [3, 2, -2]])
         yield part(bests[0], [1.5, 2, 1], mixes[0]), part(bests[1], [1.25, 3, 2], mixes[1])

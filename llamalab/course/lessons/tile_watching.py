@@ -69,7 +69,7 @@ class CountedKeys(np.ndarray):
             raise TooManyKeys(f"It multiplies {keys:,} keys at once, and `tile` is {tile}")
         self.fetches.keys += keys
         if self.fetches.keys > 2 * LONG * LONG // TILE:  # enough to sweep every tile twice
-            raise TooManyFetches("It needs far too many matrix products. Compute each tile with one product")
+            raise TooManyFetches("It needs far too many matrix products. Take `tile` keys in each product")
         scores = product()
         if not keys:
             return scores
