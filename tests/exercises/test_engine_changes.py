@@ -440,6 +440,15 @@ def test_a_merge_that_keeps_only_one_side_for_some_order_of_maxima_is_refused(co
     assert not exercises.check("merge", answer)
 
 
+@pytest.mark.parametrize(("epsilon", "passes"), [(0, True), (1e-6, False)])
+def test_an_online_softmax_may_use_float32_but_no_epsilon(epsilon, passes):
+    def answer(*arguments):
+        new_max, new_sum = lesson16.ONLINE_SOFTMAX.solution(*map(np.float32, arguments))
+        return new_max, new_sum + epsilon
+
+    assert bool(exercises.check("online_softmax", answer)) == passes
+
+
 def test_splits_are_watched_in_an_answer_that_has_its_own_partial_result():
     def answer(q, k, v, tile, my):
         own = SimpleNamespace(partial_result=lesson16._partial_result, merge=my.merge)

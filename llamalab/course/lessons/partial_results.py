@@ -58,6 +58,7 @@ def online_softmax(running_max, running_sum, scores):
         "Multiply the sum by `np.exp(running_max - new_max)`, and add `np.exp(scores - new_max).sum()`.",
     ],
     cases=_softmax_cases,
+    rtol=5e-7,  # room for float32's rounding, but not for an epsilon
     mistakes={
         partial(_slipped_softmax, slip): hint
         for slip, hint in {
