@@ -209,7 +209,11 @@ def step_in_place(weights, column, rounded, coefficients):
         ("gptq_step", lambda w, *others: step_in_place(np.asarray(w, np.float32), *others), False),
         ("scale_and_round", scale_float32_in_place, False),
         ("scale_and_round", divide_with_an_epsilon, False),
-        ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c) if all(c) or any(c) else w.copy(), False),
+        (
+            "gptq_step",
+            lambda w, at, r, c: gptq_step(w, at, r, c) if any(c) or not len(c) else w.copy(),
+            False,
+        ),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c).clip(-8, 7), False),
         ("gptq_step", lambda w, at, _, c: gptq_step(w, at, np.round(w[:, at]), c), False),
         ("gptq_step", lambda w, at, r, c: gptq_step(w, at, r, c[::-1]), False),

@@ -50,9 +50,9 @@ def attend_to_cache(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, my: 
 
 def _partial_result(scores: np.ndarray, v: np.ndarray) -> Partial:
     """As the lesson supplies it."""
-    running_max = scores.max(axis=1, keepdims=True)
-    exponentials = np.exp(scores - running_max)
-    return running_max, exponentials.sum(axis=1, keepdims=True), exponentials @ v
+    piece_max = scores.max(axis=1, keepdims=True)
+    exponentials = np.exp(scores - piece_max)
+    return piece_max, exponentials.sum(axis=1, keepdims=True), exponentials @ v
 
 
 def _divisor(slip: str, q: np.ndarray) -> float:
@@ -163,7 +163,7 @@ def _watched_unless_ours(function: Function, *arguments: Any) -> Any:
 
 
 def _lowest_scores() -> tuple[Any, ...]:
-    """A case whose scores are below -1e12, so that every usual finite mask gives one wrong result."""
+    """A case whose scores are below -1e12. Masks from -100 to -1e9 all fail it alike, and -1e30 passes."""
     q, k = np.full((3, 1), 1e6, np.float32), np.array([[-4e6], [-3e6], [-2e6]], np.float32)
     return q, k, np.array([[2], [4], [9]], np.float32), 2
 
@@ -203,7 +203,7 @@ def tiled_attention(q, k, v, tile):
     ],
     cases=_tile_cases,
     observe=_watched_unless_ours,
-    rtol=3e-7,
+    rtol=3e-7,  # so that _one_large_value shows an epsilon; in the other cases, atol allows for rounding
     atol=1e-5,
     mistakes={
         partial(_slipped_tiles, slip): hint
@@ -284,7 +284,7 @@ def _split_cases() -> Iterator[tuple[Any, ...]]:
     yield q[:2], k[:5], v[:5], 1  # the shortest splits
     yield q[:1], k[:TILE], v[:TILE], 1  # watched, so that `tile` cannot be ignored
     yield q[:48], k, v, TILE
-    yield q[:1], k[:200], v[:200], 96
+    yield q[:1], k[:200], v[:200], 96  # a split may be longer than TILE
 
 
 def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> Any:
@@ -313,7 +313,7 @@ def attend_to_cache(q, k, v, tile, my):
     ],
     cases=_split_cases,
     observe=_with_parts,
-    rtol=3e-7,
+    rtol=3e-7,  # so that _one_large_value shows an epsilon; in the other cases, atol allows for rounding
     atol=1e-5,
     mistakes={_from_a_max_of_zero: MAX_OF_ZERO}
     | {

@@ -34,7 +34,7 @@ def _round_matrix(weights: np.ndarray) -> np.ndarray:
 
 def _scaling_cases() -> Iterator[tuple[np.ndarray, np.ndarray, float, Function]]:
     yield np.array([[7.0, 0.3]]), np.array([[1.0, 16.0], [-1.0, 16.0]]), 0.5, np.round
-    # Every epsilon gives one wrong result here, whatever its size.
+    # Epsilons of all the usual sizes give the same wrong result here, so one hint serves them all.
     yield np.array([[1e8, 0.0]]), np.array([[1e-18, 1.0]]), 0.5, np.round
     random = np.random.default_rng(0)
     settings = [((3, 5), 7, 0.5, 7), ((4, 4), 4, 0.25, 3), ((2, 32), 9, 1.0, 7), ((3, 64), 5, 0.0, 3)]
@@ -46,7 +46,8 @@ def _scaling_cases() -> Iterator[tuple[np.ndarray, np.ndarray, float, Function]]
     yield random.normal(size=(2, 3)), random.normal(size=(8, 3)), 0.5, np.round
     yield np.array([[73.0, 0.3]]), np.array([[5e-5, 1.0]]), 0.25, np.round  # a tiny channel
     yield np.array([[7.3e9, 0.3]]), np.array([[1e-9, 1.0]]), 1.0, np.round  # for an epsilon in the division
-    yield np.array([[7, 0.3]], "f4"), np.array([[1, 16]], "f4"), 0.5, np.round  # as in the lesson
+    # Converting these weights to float32 makes no copy, so an answer might change them in place.
+    yield np.array([[7, 0.3]], "f4"), np.array([[1, 16]], "f4"), 0.5, np.round
 
 
 def _scaling_slipped(
@@ -164,7 +165,7 @@ def _step_cases() -> Iterator[tuple[np.ndarray, int, np.ndarray, np.ndarray]]:
     yield np.array([[0.4, 1, 2, 3]]), 0, np.array([0.0]), np.array([0.5, 0, 0.5])  # a zero, and a repeat
     yield np.array([[0.4, 1.0]]), 0, np.array([0.0]), np.array([0.0])  # unrelated channels
     yield np.array([[1.0, 2.0]]), 0, np.array([1.0]), np.array([0.5])  # no error, but still a copy
-    yield np.array([[0.25, 1]], "f4"), 0, np.array([0], "f4"), np.array([0.5], "f4")  # as in the lesson
+    yield np.array([[0.25, 1]], "f4"), 0, np.array([0], "f4"), np.array([0.5], "f4")  # likewise in float32
 
 
 def _as_a_copy(function: Function, weights: np.ndarray, *others: Any) -> Any:
