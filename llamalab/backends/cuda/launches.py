@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from llamalab._integers import ceil_div
+from llamalab._integers import ceil_div, round_up
 from llamalab.backends.cuda import tuning
 from llamalab.backends.cuda.compiler import Launch
 from llamalab.backends.cuda.fusion import Projection
@@ -76,7 +76,8 @@ def matvec_launch(projection: Projection, out: DeviceArray) -> Launch:
 
 
 def _for_each_value(kernel: Any, out: DeviceArray, *args: Any) -> Launches:
-    return [Launch(kernel, (ceil_div(out.size, THREADS),), (THREADS,), (*args, out, out.size))]
+    threads = tuning.elementwise_threads(out.size)
+    return [Launch(kernel, (ceil_div(out.size, threads),), (threads,), (*args, out, out.size))]
 
 
 def _for_each_row(kernel: Any, out: DeviceArray, *args: Any, most_warps: int = 16) -> Launches:
@@ -167,7 +168,9 @@ class Plain:
         return _for_each_value(plain.multiply, out, x, y, x.size // y.size)
 
     def columns(self, out: DeviceArray, x: DeviceArray, start: int, stop: int) -> Launches:
-        return _for_each_value(plain.columns, out, x, x.shape[-1], int(start), int(stop - start))
+        width, threads = out.shape[-1], tuning.elementwise_threads(out.size)
+        args = x, x.shape[-1], int(start), out, width
+        return [Launch(plain.columns, (rows_of(out), ceil_div(width, threads)), (threads,), args)]
 
     # A mixture of experts
 
@@ -189,12 +192,12 @@ class Plain:
     # A gated DeltaNet
 
     def convolve(self, out: DeviceArray, x: DeviceArray, weight: DeviceArray, past: InCache) -> Launches:
-        args = past.table, past.starts, past.store.offset, x, *weight.shape
+        args = past.table, past.starts, past.store.offset, x
         grid = ceil_div(x.shape[1], THREADS), past.sequences
         stripes = ceil_div(x.shape[0], 8 * past.sequences)
         return [
-            Launch(deltanet.convolve, (*grid, stripes), (THREADS,), (*args, weight, out)),
-            Launch(deltanet.keep_past, grid, (THREADS,), args),
+            Launch(deltanet.convolve(*weight.shape), (*grid, stripes), (THREADS,), (*args, weight, out)),
+            Launch(deltanet.keep_past, grid, (THREADS,), (*args, *weight.shape)),
         ]
 
     def decay(self, out: DeviceArray, x: DeviceArray, rate: DeviceArray) -> Launches:
@@ -204,7 +207,10 @@ class Plain:
         self, out: DeviceArray, q: DeviceArray, k: DeviceArray, v: DeviceArray, decay: DeviceArray,
         beta: DeviceArray, state: InCache,
     ) -> Launches:  # fmt: skip
-        _, heads, size = v.shape
-        grid = ceil_div(size * deltanet.TEAM, 2 * WARP), state.sequences, heads
+        rows, heads, size = v.shape
+        threads = min(round_up(size * deltanet.TEAM, WARP), THREADS)
+        tile = tuning.delta_tile(rows, state.sequences, size)
+        kernel = deltanet.delta_rule(heads, k.shape[1], size, tile, threads)
+        grid = ceil_div(size * deltanet.TEAM, threads), state.sequences, heads
         args = state.table, state.starts, state.store.offset, q, k, v, decay, beta, out
-        return [Launch(deltanet.delta_rule(heads, k.shape[1], size), grid, (2 * WARP,), args)]
+        return [Launch(kernel, grid, (threads,), args)]

@@ -110,3 +110,18 @@ def flash_tile(shape: Heads, rows: int) -> FlashTile:
 def attention_splits(rows: int) -> int:
     """Into how many pieces to cut each row's keys. The simulator is spared the empty ones."""
     return 2 if ptx.SIMULATED or rows > FEW_ROWS else 64 if rows == 1 else 16 if rows <= 8 else 4
+
+
+def elementwise_threads(values: int) -> int:
+    """A thread for each value does so little that a large launch is limited by how fast its blocks start."""
+    return 512 if values > 512 * MULTIPROCESSORS else 128
+
+
+def delta_tile(rows: int, sequences: int, head_size: int) -> int:
+    """How many tokens the delta rule copies to shared memory at a time.
+
+    In decoding, a sequence has only one token. A tile of very long keys would not fit.
+    """
+    if rows <= sequences or head_size > 256:
+        return 1
+    return 2 if ptx.SIMULATED else 16

@@ -12,7 +12,7 @@ import llamalab
 from llamalab.backends import create, reference
 from llamalab.backends.adjustments import Adjustment, token_set
 from llamalab.backends.contract import Step
-from llamalab.backends.layout import Layout, Span, keys_and_values
+from llamalab.backends.layout import Layout, Span, keys_and_values, recurrent_state
 from llamalab.backends.sampling import Sampler
 from llamalab.backends.stepping import step_through
 from llamalab.files.blocks import DECODERS
@@ -20,7 +20,7 @@ from llamalab.measure import SHAPES, Shape, compare_models, random_model
 from llamalab.measure.random_models import with_random_adapter
 from llamalab.model.model import engine_of
 from tests.adapters import ADAPTERS, Lora
-from tests.backends.examples import normal
+from tests.backends.examples import InCache, normal, outcome
 from tests.backends.graphs import check_graph
 from tests.model.random_edits import check_random_edits
 from tests.support import (
@@ -110,6 +110,18 @@ def test_flash_attention_over_many_tiles_of_keys(head_size, cache_type):
             step = Step(inputs, (span := span._replace(start=span.seen, tokens=tokens),))
             results.append(run(step).to_numpy() if run else step_through(backend, forward, layout, step))
     assert distance(np.vstack(results[:2]), np.vstack(results[2:])) < 2e-3
+
+
+@pytest.mark.parametrize("size", [6, 40, 128, 256, 260])
+def test_the_delta_rule_over_whole_and_partial_tiles_of_tokens(size):
+    random = np.random.default_rng(0)
+    for tokens in (1, 2, 16, 37):
+        q, k = random.standard_normal((2, tokens, 2, size), np.float32) / np.float32(size**0.5)
+        decay, beta = random.random((2, tokens, 4), np.float32)
+        state = InCache(recurrent_state((5,), (4, size, size)), 2)
+        example = q, k, normal(tokens, 4, size), decay, beta, state
+        ours, theirs = (outcome(create(name), "delta_rule", example) for name in ("cuda", "numpy"))
+        assert max(map(distance, ours, theirs)) < 1e-5
 
 
 @pytest.mark.filterwarnings("ignore:.*draft tensors")

@@ -270,7 +270,8 @@ def multiply(x: Floats, y: Floats, sharing: int, out: Floats, size: int) -> None
 
 
 @cuda.jit
-def columns(x: Floats, x_width: int, start: int, width: int, out: Floats, size: int) -> None:
-    i = cuda.grid(1)
-    if i < size:
-        out[i] = x[i // width * x_width + start + i % width]
+def columns(x: Floats, x_width: int, start: int, out: Floats, width: int) -> None:
+    """The grid's first axis has the rows, and its second the columns."""
+    row, column = cuda.blockIdx.x, cuda.blockIdx.y * cuda.blockDim.x + cuda.threadIdx.x
+    if column < width:
+        out[row * width + column] = x[row * x_width + start + column]
