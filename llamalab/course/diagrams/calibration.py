@@ -32,7 +32,7 @@ def which_errors(sketch: Sketch) -> None:
         sketch.label(45.5, y, note, ha="left")
 
 
-@register("awq", width=62, height=13)
+@register("awq", width=62, height=15)
 def awq(sketch: Sketch) -> None:
     """One weight rounded as it is, and rounded while it is four times as large."""
     sketch.label(0, 0.6, "Plain rounding, to levels that are 0.25 apart", ha="left", weight="bold")
@@ -47,6 +47,7 @@ def awq(sketch: Sketch) -> None:
     for (before, after), label in zip(pairwise(boxes), ["× 4", "round", "÷ 4"], strict=True):
         sketch.arrow(before.right, after.left, label=label)
     sketch.label(51, 11.3, "off by 0.0175", ha="left")
+    sketch.note(boxes[2].center[0], 14, "stored in four bits")
 
 
 @register("gptq", width=56, height=16)
@@ -62,6 +63,23 @@ def gptq(sketch: Sketch) -> None:
     for column, text in [(1, "already rounded:\nthese never move"), (3, "rounded\nnow")]:
         sketch.label(grid[2, column].bottom[0], 14, text)
     sketch.label(grid[2, 6].x, 14, "not yet rounded:\nthese make up for it")
+
+
+@register("gptq-coefficients", width=56, height=15)
+def gptq_coefficients(sketch: Sketch) -> None:
+    """Three weights whose inputs obey A = 0.5 B + 2 C, before and after the first is rounded."""
+    before, coefficients = np.array([1.1, 2, 3]), np.array([0.5, 2])
+    changes = 0.1 * np.array([-1, *coefficients])
+    names = [f"{name}'s weight" for name in "ABC"]
+    colors = ["orange", "blue", "blue"]
+    for y, name, weights in [(2, "before", before), (12, "after", before + changes)]:
+        text, columns = [f"{weight:g}" for weight in weights], names if name == "before" else []
+        row = sketch.cells(6, y, (1, 3), cell=(15, 2.6), color=colors, text=text, columns=columns)
+        sketch.label(5.2, y + 1.3, name, ha="right", weight="bold")
+    notes = ["rounded:\nthe error is 0.1", *(f"add\n0.1 × {coefficient:g}" for coefficient in coefficients)]
+    for column, note in enumerate(notes):
+        x = row[0, column].center[0]
+        sketch.arrow((x, 4.6), (x, 12), label=note)
 
 
 @register("fp4", width=62, height=25)
@@ -88,3 +106,4 @@ def fp4(sketch: Sketch) -> None:
         sketch.box(10, y, 9, 3.2, "scale", scale, color="orange")
         sketch.cells(19.4, y, (1, count), cell=(1.3, 3.2), color="blue", strength=0.15)
         sketch.note(10, y + 4.3, note, ha="left")
+    sketch.box(44, 19, 17, 3.2, "a second scale", "one for the whole matrix", color="orange", ls="--")

@@ -36,13 +36,13 @@ def tiled_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> n
     return result
 
 
-def attend_to_cache(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, my: "Any") -> np.ndarray:
+def attend_to_cache(q: np.ndarray, k: np.ndarray, v: np.ndarray, split_size: int, my: "Any") -> np.ndarray:
     q = q / q.shape[1] ** 0.5
     cached = len(k) - len(q)
     scores = np.where(np.tri(len(q), dtype=bool), q @ k[cached:].T, -np.inf)
     running = my.partial_result(scores, v[cached:])
-    for first in range(0, cached, tile):
-        split = slice(first, min(first + tile, cached))
+    for first in range(0, cached, split_size):
+        split = slice(first, min(first + split_size, cached))
         running = my.merge(running, my.partial_result(q @ k[split].T, v[split]))
     _, running_sum, accumulator = running
     return accumulator / running_sum
@@ -78,7 +78,12 @@ def _slipped_tiles(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile:
         "every tile": (keys > queries) | (keys % tile > queries % tile),
         "diagonal": (keys > queries) | (keys // tile < queries // tile),
     }.get(slip, keys > queries)
-    return _weighted_sum(slip, softmax(np.where(hidden, -np.inf, scores)), v)
+    if slip == "first twice":
+        scores[:, :tile] += np.log(2)
+    result = _weighted_sum(slip, softmax(np.where(hidden, -np.inf, scores)), v)
+    if slip == "no short row":
+        result[len(q) // tile * tile :] = 0
+    return result
 
 
 def _tiles_of_scores(q: np.ndarray, k: np.ndarray, tile: int) -> Iterator[tuple[slice, slice, np.ndarray]]:
@@ -213,6 +218,8 @@ def tiled_attention(q, k, v, tile):
             "no mask": "The tile on the diagonal holds some of the future. Mask it with `-np.inf`.",
             "every tile": "Only the tile on the diagonal needs a mask. Those before it are all in the past.",
             "diagonal": "Only the last tile of each row counts. Merge each into the running result.",
+            "first twice": "The first tile of each row counts twice. Merge each tile only once.",
+            "no short row": "The last queries have no output. Their row of tiles is short, but it counts.",
             "unscaled": "Divide the scores by `q.shape[1] ** 0.5`.",
             "real size": OWN_SIZE,
             "epsilon": EPSILON,
@@ -243,7 +250,9 @@ def tiled_attention(q, k, v, tile):
 )
 
 
-def _slipped_splits(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, my: Any) -> np.ndarray:
+def _slipped_splits(
+    slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, split_size: int, my: Any
+) -> np.ndarray:
     """The numbers that each slip gives, by the shortest way."""
     scores = q @ k.T / _divisor(slip, q)
     cached = len(k) - len(q)
@@ -259,21 +268,21 @@ def _slipped_splits(slip: str, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile
         scores[:, :cached] = q @ k[:cached].T
     scores = np.where(allowed, scores, -1e9 if slip == "finite mask" else -np.inf)
     if slip == "overrun":  # the last split goes on into the new keys
-        extra = slice(cached, cached + -cached % tile)
+        extra = slice(cached, cached + -cached % split_size)
         scores, v = np.hstack([scores, q @ k[extra].T / q.shape[1] ** 0.5]), np.vstack([v, v[extra]])
     return _weighted_sum(slip, softmax(scores), v)
 
 
-def _in_short_splits(q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, my: Any) -> np.ndarray:
-    return attend_to_cache(q, k, v, max(tile // 2, 1), my)
+def _in_short_splits(q: np.ndarray, k: np.ndarray, v: np.ndarray, split_size: int, my: Any) -> np.ndarray:
+    return attend_to_cache(q, k, v, max(split_size // 2, 1), my)
 
 
 def _split_cases() -> Iterator[tuple[Any, ...]]:
     random = np.random.default_rng(16)
     yield np.zeros((2, 1), np.float32), np.zeros((3, 1), np.float32), np.array([[1], [5], [9]], np.float32), 2
-    for tokens, seen, head_size, tile in [(1, 7, 4, 2), (3, 11, 5, 4), (3, 8, 4, 3), (5, 9, 3, 2)]:
+    for tokens, seen, head_size, split_size in [(1, 7, 4, 2), (3, 11, 5, 4), (3, 8, 4, 3), (5, 9, 3, 2)]:
         k, v = random.standard_normal((2, seen, head_size), np.float32)
-        yield random.standard_normal((tokens, head_size), np.float32), k, v, tile
+        yield random.standard_normal((tokens, head_size), np.float32), k, v, split_size
     yield _lowest_scores()
     yield _one_large_value()
     q, k, v = random.standard_normal((3, 7, 4), np.float32)
@@ -282,33 +291,33 @@ def _split_cases() -> Iterator[tuple[Any, ...]]:
     q, k, v = random.standard_normal((3, 2 * LONG, NARROW))
     yield *random.standard_normal((3, 3, 4), np.float32), 4  # the cache is empty
     yield q[:2], k[:5], v[:5], 1  # the shortest splits
-    yield q[:1], k[:TILE], v[:TILE], 1  # watched, so that `tile` cannot be ignored
+    yield q[:1], k[:TILE], v[:TILE], 1  # watched, so that `split_size` cannot be ignored
     yield q[:48], k, v, TILE
     yield q[:1], k[:200], v[:200], 96  # a split may be longer than TILE
 
 
-def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int) -> Any:
+def _with_parts(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, split_size: int) -> Any:
     cached = v[: len(v) - len(q)]  # the new tokens are taken together, however many they are
 
     def partial_result(scores: np.ndarray, v: np.ndarray) -> Partial:
-        if len(v) > tile and np.isin(np.asarray(v), cached).any():
-            raise TooManyKeys(f"It takes {len(v):,} keys at once, and a split may have at most {tile}")
+        if len(v) > split_size and np.isin(np.asarray(v), cached).any():
+            raise TooManyKeys(f"It takes {len(v):,} keys at once, and a split may have at most {split_size}")
         return _partial_result(scores, v)
 
     my = SimpleNamespace(partial_result=partial_result, merge=merge, head_size=q.shape[1])
-    return watched(function, q, k, v, tile, my)
+    return watched(function, q, k, v, split_size, my, name="split_size")
 
 
 ATTEND_TO_CACHE = Exercise(
     solution=attend_to_cache,
     starter='''
-def attend_to_cache(q, k, v, tile, my):
+def attend_to_cache(q, k, v, split_size, my):
     """One head. q: (tokens, head_size); k, v: (seen, head_size) -> like q."""
     raise NotImplementedError
 ''',
     hints=[
         "`cached = len(k) - len(q)`. Begin with the partial result of `k[cached:]`, masked with `np.tri`.",
-        "Then loop with `for first in range(0, cached, tile)`. A split ends at `min(first + tile, cached)`.",
+        "Then loop with `for first in range(0, cached, split_size)`. No split may go past `cached`.",
         "`my.merge` each split's `my.partial_result` into the running one, and divide at the end.",
     ],
     cases=_split_cases,
@@ -319,7 +328,7 @@ def attend_to_cache(q, k, v, tile, my):
     | {
         partial(_slipped_splits, slip): hint
         for slip, hint in {
-            "whole": "The numbers are right, but a split is too long. Take at most `tile` keys at a time.",
+            "whole": "The numbers are right, but take at most `split_size` keys at a time.",
             "no mask": "Your function lets a token read later tokens. Mask their scores with `-np.inf`.",
             "finite mask": FINITE_MASK,
             "no cache": "Cached keys are missing. Merge every split, even a short last one.",
@@ -334,7 +343,7 @@ def attend_to_cache(q, k, v, tile, my):
             "undivided": "After the last merge, divide the accumulator by the running sum.",
         }.items()
     }
-    | {_in_short_splits: "The numbers are right, but your splits are too short. Take `tile` keys at a time."},
+    | {_in_short_splits: "The numbers are right, but your splits are too short. Use `split_size`."},
 )
 
 EXERCISES = [ONLINE_SOFTMAX, MERGE, TILED_ATTENTION, ATTEND_TO_CACHE]

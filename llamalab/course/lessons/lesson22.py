@@ -109,8 +109,7 @@ def scale_and_round(weights, inputs, alpha, quantise):
         **{
             partial(_scaling_slipped, slip): hint
             for slip, hint in {
-                "epsilon": "You add an epsilon or clip the sizes, so a tiny channel's factor is too large. "
-                "Below, channel 0's input is almost 0, so AWQ should let its weight round to 0.",
+                "epsilon": "Do not add an epsilon or clip the sizes. That changes a tiny channel's factor.",
                 "not divided": "The columns are still enlarged. Divide by the factors after rounding.",
                 "upside down": "You shrink the columns with large inputs. Multiply first, and divide last.",
                 "rounded twice": "You round again after dividing. Call `quantise` only once.",
@@ -164,6 +163,7 @@ def _step_cases() -> Iterator[tuple[np.ndarray, int, np.ndarray, np.ndarray]]:
     yield np.array([[30.0, 2.0]]), 0, np.array([7.0]), np.array([0.5])  # clipping makes a large error
     yield np.array([[0.4, 1, 2, 3]]), 0, np.array([0.0]), np.array([0.5, 0, 0.5])  # a zero, and a repeat
     yield np.array([[0.4, 1.0]]), 0, np.array([0.0]), np.array([0.0])  # unrelated channels
+    yield np.array([[0.4, 0.0]]), 0, np.array([0.0]), np.array([0.5])  # a weight of 0 moves too
     yield np.array([[1.0, 2.0]]), 0, np.array([1.0]), np.array([0.5])  # no error, but still a copy
     yield np.array([[0.25, 1]], "f4"), 0, np.array([0], "f4"), np.array([0.5], "f4")  # likewise in float32
 

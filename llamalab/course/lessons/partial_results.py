@@ -14,6 +14,8 @@ Partial = tuple[np.ndarray, np.ndarray, np.ndarray]  # running max, running sum,
 
 def _slipped_softmax(slip: str, best: float, total: float, scores: np.ndarray) -> tuple[float, float]:
     new_best = scores.max() if slip == "tile's best" else max(best, scores.max())
+    if slip == "many maxima":
+        new_best = np.maximum(best, scores)
     if slip == "overflow":
         return new_best, (total * np.exp(best) + np.exp(scores).sum()) / np.exp(new_best)
     grow = np.exp(new_best - best) if total else 1
@@ -66,6 +68,7 @@ def online_softmax(running_max, running_sum, scores):
             "grow": "The old sum must shrink, not grow: the factor is `exp(running_max - new_max)`.",
             "forget": "The old sum is lost. Rescale it, and add the new terms to it.",
             "tile's best": "The running max may be larger than any of these scores. Keep the larger.",
+            "many maxima": "The new max is one number. Compare the old max with `scores.max()`.",
             "own origin": "Subtract the new running max from the scores, and not their own max.",
             "overflow": "`exp` of a large score is infinite. Subtract first, and then take `exp`.",
         }.items()

@@ -36,6 +36,7 @@ class Fetches:
     """What one call has done with its keys so far."""
 
     tile: int
+    name: str = "tile"  # what the exercise calls that argument
     keys: int = 0
     most_queries: int = 0  # in any one product
     most_keys: int = 0
@@ -63,13 +64,15 @@ class CountedKeys(np.ndarray):
         return np.asarray(self._fetch(compute))
 
     def _fetch(self, product: Function) -> Any:
-        tile = self.fetches.tile
+        tile, name = self.fetches.tile, self.fetches.name
         keys = self.size // NARROW if NARROW in self.shape else 0  # the scores of `q.dot(k.T)` are no keys
         if keys > tile:
-            raise TooManyKeys(f"It multiplies {keys:,} keys at once, and `tile` is {tile}")
+            raise TooManyKeys(f"It multiplies {keys:,} keys at once, and `{name}` is {tile}")
         self.fetches.keys += keys
         if self.fetches.keys > 2 * LONG * LONG // TILE:  # enough to sweep every tile twice
-            raise TooManyFetches("It needs far too many matrix products. Take `tile` keys in each product")
+            raise TooManyFetches(
+                f"It needs far too many matrix products. Score many keys and queries in each"
+            )
         scores = product()
         if not keys:
             return scores
@@ -82,11 +85,13 @@ class CountedKeys(np.ndarray):
         return scores
 
 
-def watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, *rest: Any) -> Any:
+def watched(
+    function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, tile: int, *rest: Any, name: str = "tile"
+) -> Any:
     if k.shape[1] != NARROW or len(k) < TILE:
         return function(q, k, v, tile, *rest)
     counted = k.view(CountedKeys)
-    counted.fetches = Fetches(tile)
+    counted.fetches = Fetches(tile, name)
     if ours := not tracemalloc.is_tracing():
         tracemalloc.start()
     try:
@@ -98,13 +103,12 @@ def watched(function: Function, q: np.ndarray, k: np.ndarray, v: np.ndarray, til
         if ours:
             tracemalloc.stop()
     if peak > MOST_BYTES:
-        tile_bytes = k.itemsize * tile * tile
-        raise TooMuchMemory(f"It holds {size_text(peak)} at once, and a tile is {size_text(tile_bytes)}")
+        raise TooMuchMemory(f"It holds {size_text(peak)} at once. Make no mask or scores for all the keys")
     queries = counted.fetches.most_queries  # 0 if no product was seen
     if len(q) == len(k) and 0 < queries < tile:  # with a cache, there may be too few queries to fill a tile
         raise TooManyFetches(f"It takes at most {queries} queries at once, and a tile has {tile}")
     if 0 < counted.fetches.most_keys < tile:
-        raise TooManyFetches(f"It takes fewer than {tile} keys at once. Take exactly `tile` where you can")
+        raise TooManyFetches(f"It takes fewer than {tile} keys at once. Take exactly `{name}` where you can")
     if len(q) == len(k) and counted.fetches.keys > sum(range(tile, len(k) + 1, tile)):
         raise TooManyFetches("It computes more tiles than it needs. End each row of tiles at the diagonal")
     return result
