@@ -6,7 +6,8 @@ import pytest
 from llamalab import exercises, measure
 from llamalab.backends import reference
 from llamalab.course.devices import all_reduce_seconds, pipeline_ends
-from llamalab.course.lessons.lesson24 import ATTENTION, MLP, ring_all_reduce, split_attention, split_mlp
+from llamalab.course.lessons.lesson24 import ATTENTION, MLP, split_attention, split_mlp
+from llamalab.course.lessons.ring import ring_all_reduce
 from tests.lesson_code import defined_in
 
 random = np.random.default_rng(0)

@@ -291,6 +291,39 @@ ROW_OF_TILES = "(q[i : i + tile] @ np.asarray(k).T)[:, j : j + tile]"
         ("run_model", 'see("output_norm", my.norm(x,', '(my.norm(see("output_norm", x),', "as `output_norm`"),
         ("attend_to_cache", "q = q /", "q /=", "changed its argument number 1"),
         ("attend_each", "np.concatenate(results)", "np.vstack(results)", RIGHT),
+        ("attend_each", "np.concatenate(results)", "np.concatenate(results, dtype=float)", "returns F64"),
+        ("run_block", "x + hidden @", "np.zeros(x.shape) + x + hidden @", "returns F64"),
+        ("run_block", 'return see("out"', 'see("out"', "`return` missing"),
+        (
+            "run_block",
+            'x = see("mid", x + heads',
+            'mid = see("mid", x + heads',
+            "It should be",
+        ),
+        ("evict", "if excess > 0:", "if excess > 0 and len(cache) > incoming:", "It should be"),
+        ("quantise_cache", "np.where(scales == 0", "np.where(x.max(-1, keepdims=True) == 0", "It should be"),
+        (
+            "remember_quantised",
+            "all_codes * all_scales",
+            "(store.codes.rows * store.scales.rows)[: start + len(new)]",
+            "a position, and not a slot",
+        ),
+        (
+            "shared_blocks",
+            "end >= len(ids)",
+            "end + block_size * (ids == text[: len(ids)]) > len(ids)",
+            "should be",
+        ),
+        ("route", "scores >= kth_best", "(scores >= kth_best) & (scores != 0)", "It should be"),
+        ("delta_rule", "k[t] @ state", "k[t] @ state / (k[t] @ k[t])", "It should be"),
+        (
+            "split_mlp",
+            '"ffn_down": down}',
+            '"ffn_down": down, "ffn_norm": w["ffn_norm"][own]}',
+            "needs whole",
+        ),
+        ("route", "scores >= kth_best", "np.isin(scores, np.sort(scores)[:, -k:])", "It should be"),
+        ("run_experts", "shares[:, number])", "shares[:, number] * h.any(axis=1))", "It should be"),
         ("attend_each", "cache[layer][0]", "cache[layer, 0]", "the cache may be a list"),
         ("attend_each", "cache[layer][1]", "cache[layer][0]", "should be"),
         ("attend_each", "v[rows], start", "my.turn(v[rows], start), start", "The values do not"),
@@ -559,3 +592,12 @@ def test_an_answer_that_calls_an_unsolved_one_is_told_which():
     assert verdict.status == "unsolved"
     assert verdict.message.startswith("It calls `merge`, which is not solved yet")
     assert exercises.check("merge", defined(source, "merge")).message.startswith("Replace the `raise`")
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.4.0", reason="older NumPy gives no warning")
+def test_codes_that_are_left_unset_are_refused():
+    def answer(x, bits):
+        scales = np.abs(x).max(axis=-1, keepdims=True) / (2 ** (bits - 1) - 1)
+        return np.round(np.divide(x, scales, where=scales != 0)), scales
+
+    assert "without 'out'" in exercises.check("quantise_cache", answer).message

@@ -115,3 +115,25 @@ def test_an_answer_that_does_not_count_votes_is_not_told_about_ties(answer):
 )
 def test_mistakes_that_agree_on_one_case_each_get_their_own_advice(answer, advice):
     assert advice in str(exercises.check("pass_at_k", answer))
+
+
+def test_a_vote_that_forgets_a_leading_zero_is_refused():
+    def answer(answers):
+        best = None
+        for vote in answers:
+            if vote is not None and (not best or answers.count(vote) > answers.count(best)):
+                best = vote
+        return best
+
+    assert not exercises.check("majority_vote", answer)
+
+
+def test_a_vote_that_removes_from_the_list_that_it_loops_over_is_refused():
+    def answer(answers):
+        votes = list(answers)
+        for vote in votes:
+            if vote is None:
+                votes.remove(vote)
+        return max(votes, key=votes.count, default=None)
+
+    assert not exercises.check("majority_vote", answer)

@@ -32,7 +32,7 @@ def test_overload_makes_requests_late_and_a_small_pool_preempts_them(saved):
     fits(figure)
     assert crowded_labels(figure) == []
     drag(page.get_by_label("load", exact=True), 0)
-    expect(caption).to_contain_text("100% of the requests are good. Preemptions: 0.")
+    expect(caption).to_contain_text("300 of the 300 requests are good. Preemptions: 0.")
     expect(page.locator("circle.good")).to_have_count(300)
     point_at(page.locator("circle.good").nth(150))
     expect(page.locator(".readout")).to_contain_text("longest gap")

@@ -42,6 +42,6 @@ def accept_or_resample(sketch: Sketch) -> None:
                 sketch.box(x, floor - scale * chance, width, scale * rest, note=f"{rest:.1f}", color=color)
             sketch.note(x + width / 2, floor + 1.5, f"{tokens[column]}\n{chance:.1f}")
     sketch.arrow((12, 7.2), (34.6, 7.2), color="purple")
-    sketch.note(23.5, 5.4, "rejected: the draft's excess, 0.4,\nis drawn again from what is missing")
+    sketch.note(23.5, 5.4, "rejected 0.4 of the time:\nwe sample from the orange parts")
     sketch.arrow((18, 13.4), (34.6, 13.4), color="green")
     sketch.note(26.3, 11.8, "accepted: what the two\nhave in common, 0.6")

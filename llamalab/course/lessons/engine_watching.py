@@ -10,7 +10,7 @@ import numpy as np
 from llamalab._errors import LlamalabError
 from llamalab.course.exercise import Function
 from llamalab.course.lessons.engine_parts import embed_tokens, remember
-from llamalab.course.lessons.refusals import must_call, unchanged
+from llamalab.course.lessons.refusals import must_call, refuse_float64, unchanged
 from llamalab.course.lessons.toy_engine import Feeding, run_block, toy_parts, toy_weights
 
 
@@ -64,21 +64,29 @@ class Records:
         self.returned[name].append(np.copy(result))
         return result
 
+    def shows(self, name: str, right: np.ndarray) -> bool:
+        """Whether `see` got this array under this name. An answer need not show every array."""
+        found = np.ravel(self.shown.get(name, right))
+        return found.size == np.size(right) and np.allclose(found, np.ravel(right), atol=1e-4)
+
     def require(self, **expected: np.ndarray) -> None:
         for name, right in expected.items():
-            found = np.ravel(self.shown.get(name, right))
-            if found.size != np.size(right) or not np.allclose(found, np.ravel(right), atol=1e-4):
+            if not self.shows(name, right):
                 raise WrongRecord(
                     f"The array that it gives to `see` as `{name}` is not the lesson's `{name}`"
                 )
 
 
-def _check_block_records(records: Records, w: dict) -> None:
+def _check_block_records(records: Records, x: np.ndarray, w: dict) -> None:
     h, turn = records.returned["norm"][0], toy_parts().turn
     q, k, v = ((h @ w[f"attn_{name}"].T).reshape(len(h), -1, 4) for name in "qkv")
     records.require(attn_norm=h, q=q, k=k, v=v, q_rope=turn(q, 0), k_rope=turn(k, 0))
     records.require(attn_heads=records.returned["attend"][-1], ffn_hidden=records.returned["swiglu"][-1])
-    records.require(mid=records.given["norm"][-1], ffn_norm=records.returned["norm"][-1], out=records.result)
+    records.require(ffn_norm=records.returned["norm"][-1], out=records.result)
+    # An answer may record the right `mid`, and then normalise another array. Its result shows that mistake.
+    mid = x + records.returned["attend"][-1].reshape(len(x), -1) @ w["attn_output"].T
+    if not records.shows("mid", mid):
+        records.require(mid=records.given["norm"][-1])
 
 
 def through_block(function: Function, feeding: Feeding) -> np.ndarray:
@@ -113,9 +121,12 @@ def through_block(function: Function, feeding: Feeding) -> np.ndarray:
 
     my.attend = watched_attend
     result = feeding.results(call)
+    if result is None:  # the checker will ask whether a `return` is missing
+        return result
+    refuse_float64(result)
     _refuse_slicing(function, feeding)
     prompt = embed_tokens(table, feeding.steps[0])
-    _check_block_records(Records(function, prompt, 0, w, np.zeros_like(cache)), w)
+    _check_block_records(Records(function, prompt, 0, w, np.zeros_like(cache)), prompt, w)
     return result
 
 

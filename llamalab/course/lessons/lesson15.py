@@ -1,5 +1,6 @@
 """Lesson 15, Long texts: a window with sinks, eviction from a full cache, and a cache in fewer bits."""
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -120,6 +121,7 @@ def evict(cache, incoming, slots, sinks):
             (3, 1, 8, 2),
             (0, 3, 8, 2),
             (6, 4, 6, 2),  # only the sinks stay
+            (3, 6, 8, 1),  # more tokens arrive than the store holds
         ]
     ],
     observe=_positions_left,
@@ -161,7 +163,11 @@ class NotCodes(LlamalabError):
 
 def _codes_and_scales(function: Function, x: np.ndarray, bits: int) -> Any:
     """A head of zeros is rebuilt exactly with any scale, so there any finite one is right."""
-    if not isinstance(result := function(x, bits), tuple | list) or len(result) != 2:
+    with warnings.catch_warnings():
+        # `np.divide(..., where=...)` with no `out` leaves codes unset, and they are often 0 by luck.
+        warnings.filterwarnings("error", "'where' used without 'out'")
+        result = function(x, bits)
+    if not isinstance(result, tuple | list) or len(result) != 2:
         raise NotCodes("Return two arrays, `codes, scales`. They are what a cache would store")
     codes, scales = map(np.asarray, result)
     if scales.shape == (*x.shape[:2], 1):
@@ -175,6 +181,7 @@ def _cache_cases() -> Iterator[tuple[np.ndarray, int]]:
     yield from [(x, 4), (x, 8)]
     yield x * np.array([[[1], [0]]], np.float32), 3
     yield np.array([[[0.001, -0.001, 0.0002, -0.0002]]], np.float32), 8  # small, and its sum is 0
+    yield np.array([[[-3.5, 0, -1, -2]]], np.float32), 4  # its largest number is 0, but it is not all zeros
     yield np.array([[[3e-6, -1.2e-6, 0, 0]]], np.float32), 4  # tiny, but not a head of zeros
     yield np.array([[[3e-30, -1.2e-30, 0, 0]]], np.float32), 4
 

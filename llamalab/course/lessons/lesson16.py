@@ -199,12 +199,16 @@ TILED_ATTENTION = Exercise(
     starter='''
 def tiled_attention(q, k, v, tile):
     """One causal head. q, k, v: (tokens, head_size) -> (tokens, head_size)."""
-    raise NotImplementedError
+    result = np.empty_like(q)
+    for i in range(0, len(q), tile):  # the queries of this row of tiles start at i
+        so_far = None  # the merged partial result of this row of tiles
+        for j in range(0, i + 1, tile):  # this tile's keys start at j
+            raise NotImplementedError
+    return result
 ''',
     hints=[
-        "Two loops: `for i in range(0, len(q), tile)`, and inside it `for j in range(0, i + 1, tile)`.",
         "A tile is `q[i : i + tile] @ k[j : j + tile].T / q.shape[1] ** 0.5`. Mask it only if `j == i`.",
-        "Turn each tile into a `partial_result`, and `merge` it into the running one. Divide at the end.",
+        "Turn each tile into a `partial_result`, and `merge` it into `so_far`, unless that is None.",
     ],
     cases=_tile_cases,
     observe=_watched_unless_ours,

@@ -323,6 +323,7 @@ def shared_blocks(ids, text, table, block_size):
         ([1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 4, 5, 6], [4, 0], 3),
         ([1, 2], [1, 2], [4], 3),
         ([1, 2, 3, 4], [1, 2, 3, 4], [7, 3], 2),  # the same prompt twice
+        ([1, 2, 3], [1, 2, 3, 4], [7, 3], 2),  # all of ids matches, and its last block is not full
         ([2, 1, 3], [1, 2, 3], [7, 3], 2),  # the same tokens in another order
         ([1, 2, 3, 4, 2], [1, 2, 3, 4, 5], [7, 3, 5], 2),  # the last token occurs earlier too
     ],

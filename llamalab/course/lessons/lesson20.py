@@ -118,7 +118,7 @@ def _memory_cases() -> Iterator[tuple[np.ndarray, ...]]:
         q, k = random.normal(size=(2, 4, 3))
         k /= np.linalg.norm(k, axis=1, keepdims=True)
         yield q, k, random.normal(size=(4, 2)), *random.uniform(0.3, 0.9, (2, 4)), state
-    yield np.ones((1, 2)), np.array([[0.5, 0]]), np.array([[4.0]]), np.ones(1), np.ones(1), np.zeros((2, 1))
+    yield np.ones((2, 2)), same_key / 2, np.full((2, 1), 4.0), np.ones(2), np.ones(2), np.zeros((2, 1))
     decay, beta = np.array([0, 0.5]), np.array([0.5, 0])  # one token keeps nothing, and one writes nothing
     yield np.ones((2, 2)), np.eye(2), np.array([[5.0], [7]]), decay, beta, np.array([[2.0], [4]])
 

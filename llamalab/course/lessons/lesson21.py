@@ -39,6 +39,8 @@ def _route_cases() -> Iterator[tuple[np.ndarray, int]]:
     yield np.log([[1.0, 6, 2]]), 2
     scores = np.random.default_rng(20).normal(size=(3, 5))
     yield from ((scores, k) for k in (2, 1, 5))
+    yield np.array([[0.0, -1, -2]]), 2  # a chosen score may be exactly 0
+    yield np.array([[1.0, 2, 3], [1, 0, -1]]), 2  # the same score is dropped in one row and kept in another
     yield scores - 9, 3
     yield scores + 1000, 3
     yield scores - 1000, 3  # every `exp` is 0, unless the row's largest is subtracted
@@ -118,6 +120,7 @@ def _expert_cases() -> Iterator[tuple[np.ndarray, np.ndarray, list[_ToyExpert]]]
         tokens, total = shares.shape
         h = random.permutation(tokens * 2).reshape(tokens, 2) + 1.0
         yield h, shares, [_ToyExpert(number) for number in range(total)]
+    yield np.array([[0.0, 0], [0, 2], [1, 3]]), np.ones((3, 1)), [_ToyExpert(1)]  # a row of zeros is a token
 
 
 def _with_calls(function: Function, h: np.ndarray, shares: np.ndarray, experts: list[Function]) -> Any:

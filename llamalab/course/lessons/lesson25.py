@@ -63,6 +63,8 @@ def majority_vote(answers):
         ([9, None, 50, 20, 80, 80, 20, 50],),
         ([40, 17, 63],),  # no two votes agree
         ([5, 0, 0],),
+        ([0, 0, 5],),
+        ([None, None, 5],),  # removing the Nones while looping over the list leaves one
         ([0, None, 0],),  # there are votes, although all of them are false
         ([12, int("300"), int("300")],),  # equal numbers that are not the same object
         ([15, 5, 15],),  # one answer's digits are part of another's

@@ -64,6 +64,19 @@ def as_an_array(function: Function, *arguments: Any) -> Any:
     return Description("a list, and not one array") if isinstance(result, list) else result
 
 
+class WiderFloats(LlamalabError):
+    pass
+
+
+def refuse_float64(result: Any) -> None:
+    """The numbers are right, but every later product would convert its weights to F64."""
+    if getattr(result, "dtype", None) == np.float64:
+        raise WiderFloats(
+            "It returns F64, which makes the rest of the pass several times slower. "
+            "`np.zeros(shape)` is F64, but `np.zeros_like` keeps the type of its argument"
+        )
+
+
 def as_a_mask(function: Function, *arguments: Any) -> Any:
     """The numbers 0 and 1 compare as equal to booleans, but they would index an array quite differently."""
     answer = function(*arguments)

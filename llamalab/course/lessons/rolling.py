@@ -148,6 +148,8 @@ def _slipped_quantised(slip: str, store: Any, new: np.ndarray, start: int, my: A
     all_codes = my.remember_rolling(store.codes, new if slip == "raw" else codes, start, my)
     all_scales = my.remember_rolling(store.scales, scales, start, my)
     wrong = {"codes": all_codes, "new": codes * scales, "last scale": all_codes * scales[-1]}
+    wrong["all"] = store.codes.rows * store.scales.rows
+    wrong["by position"] = wrong["all"][: start + len(new)]
     return wrong.get(slip, all_codes * all_scales)
 
 
@@ -191,7 +193,12 @@ def remember_quantised(store, new, start, my):
             "Call `my.remember_rolling` twice: with `store.codes`, and with `store.scales`.",
             "Each call returns all that its store holds. Multiply the two.",
         ],
-        cases=[(Arrivals(4, 1, [1], 8),), (Arrivals(4, 1, [2, 1], 4),), (Arrivals(5, 2, [4, 2, 1], 6),)],
+        cases=[
+            (Arrivals(4, 1, [1], 8),),
+            (Arrivals(4, 1, [2, 1], 4),),
+            (Arrivals(5, 2, [4, 2, 1], 6),),
+            (Arrivals(6, 1, [2, 1], 8, first_position=2048),),
+        ],
         observe=observe,
         observed="gave this result, and left these codes and scales:",
         mistakes={
@@ -201,6 +208,8 @@ def remember_quantised(store, new, start, my):
                 "raw": "`store.codes` got the numbers themselves. Give it their codes.",
                 "8 bits": "Take the number of bits from `store.bits`.",
                 "new": "You returned only the new rows. Rebuild all that the two stores hold.",
+                "all": "You returned the empty slots too. Use what `my.remember_rolling` returns.",
+                "by position": "`start` is a position, and not a slot. You need not slice the rows.",
                 "last scale": "Each token has its own scales. Use all that `store.scales` holds.",
             }.items()
         },

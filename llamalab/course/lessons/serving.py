@@ -9,7 +9,7 @@ import numpy as np
 
 from llamalab._errors import LlamalabError
 from llamalab.course.exercise import Exercise, Function
-from llamalab.course.lessons.refusals import unchanged
+from llamalab.course.lessons.refusals import refuse_float64, unchanged
 from llamalab.course.lessons.toy_engine import toy_parts
 from llamalab.generation.scheduler import schedule
 
@@ -82,6 +82,7 @@ def _through_batch(function: Function, case: Batch) -> Any:
         result = function(q, k, v, batch, case.layer, my)
     if not isinstance(result, np.ndarray):
         return result and f"a {type(result).__name__}, and not one array"
+    refuse_float64(result)
     return result, stored
 
 

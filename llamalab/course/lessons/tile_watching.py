@@ -70,9 +70,7 @@ class CountedKeys(np.ndarray):
             raise TooManyKeys(f"It multiplies {keys:,} keys at once, and `{name}` is {tile}")
         self.fetches.keys += keys
         if self.fetches.keys > 2 * LONG * LONG // TILE:  # enough to sweep every tile twice
-            raise TooManyFetches(
-                f"It needs far too many matrix products. Score many keys and queries in each"
-            )
+            raise TooManyFetches("It needs far too many matrix products. Score many keys and queries in each")
         scores = product()
         if not keys:
             return scores
@@ -103,7 +101,7 @@ def watched(
         if ours:
             tracemalloc.stop()
     if peak > MOST_BYTES:
-        raise TooMuchMemory(f"It holds {size_text(peak)} at once. Make no mask or scores for all the keys")
+        raise TooMuchMemory(f"It holds {size_text(peak)} at once. Keep every mask and array of scores small")
     queries = counted.fetches.most_queries  # 0 if no product was seen
     if len(q) == len(k) and 0 < queries < tile:  # with a cache, there may be too few queries to fill a tile
         raise TooManyFetches(f"It takes at most {queries} queries at once, and a tile has {tile}")

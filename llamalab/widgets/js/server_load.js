@@ -62,6 +62,6 @@ export function draw(figure) {
   curves(figure, 0, width, secondsScale(figure, top), "TTFT (s)", LATENCIES, "s");
   curves(figure, left, width, linear([0, 1.1 * highest], [second + PLOT - 38, second + 22]), "requests/s", RATES, "requests/s");
   figure.height = second + PLOT;
-  const good = Math.round((100 * run.goodput) / run.throughput);
-  figure.caption = `${good}% of the requests are good. Preemptions: ${run.preemptions}. ${figure.caption}`;
+  const count = run.ttfts.length, good = Math.round((count * run.goodput) / run.throughput);
+  figure.caption = `${good} of the ${count} requests are good. Preemptions: ${run.preemptions}. ${figure.caption}`;
 }
