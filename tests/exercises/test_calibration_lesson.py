@@ -141,7 +141,7 @@ def test_an_epsilon_of_any_usual_size_is_named(epsilon):
         factors = np.sqrt(np.mean(inputs**2, axis=0) + epsilon) ** alpha
         return quantise(weights * factors) / factors
 
-    assert "You add an epsilon" in exercises.check("scale_and_round", answer).message
+    assert "Do not add an epsilon" in exercises.check("scale_and_round", answer).message
 
 
 def row_by_row(weights, inputs, alpha, quantise):

@@ -7,7 +7,7 @@ import pytest
 
 from llamalab import exercises
 from llamalab.backends.sampling import Sampler
-from llamalab.course.lessons import lesson01, lesson04
+from llamalab.course.lessons import lesson01, lesson04, lesson16, lesson22, lesson24
 from llamalab.exercises.checker.judging import judge
 from tests.support import distance, expected, refused, tiny
 
@@ -96,3 +96,24 @@ def test_stop_at_agrees_with_split():
     for _ in range(200):
         pieces = ["".join(random.choice(list("ab"), random.integers(4))) for _ in range(5)]
         assert "".join(lesson04.stop_at(pieces, "aab")) == "".join(pieces).split("aab")[0]
+
+
+def test_a_difference_inside_a_long_dict_is_located():
+    def answer(w, devices):
+        shards = lesson24.split_mlp(w, devices)
+        shards[1]["ffn_down"] = -shards[1]["ffn_down"]
+        return shards
+
+    assert "first differ at `['matrices'][1][2][0][0]`" in exercises.check("split_mlp", answer).message
+
+
+def test_a_difference_that_printing_would_round_away_is_located():
+    def answer(*arguments):
+        return lesson22.gptq_step(*arguments).astype(np.float16)
+
+    assert "first differ at `[0][2]`: `1.2001953125`" in exercises.check("gptq_step", answer).message
+
+
+def test_a_refusal_gives_the_shapes_of_large_arguments():
+    verdict = exercises.check("tiled_attention", lambda q, k, v, tile: lesson16.tiled_attention(q, k, v, 512))
+    assert "It was given `<an array of the shape (2048, 2)>, " in verdict.message

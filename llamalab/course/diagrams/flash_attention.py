@@ -98,8 +98,8 @@ def rows_of_tiles(sketch: Sketch) -> None:
         ("grey", 0.1, "a masked score"),
         ("blue", 0.5, "any other tile, which needs no mask"),
     ]
-    for line, (color, strength, text) in enumerate(legend):
-        swatch = sketch.cells(33, 8 + 2.8 * line, (1, 1), cell=1.6, color=color, strength=strength)
+    for line, (hue, shade, text) in enumerate(legend):
+        swatch = sketch.cells(33, 8 + 2.8 * line, (1, 1), cell=1.6, color=hue, strength=shade)
         sketch.label(35.4, swatch.center[1], text, ha="left")
 
 

@@ -109,7 +109,8 @@ def scale_and_round(weights, inputs, alpha, quantise):
         **{
             partial(_scaling_slipped, slip): hint
             for slip, hint in {
-                "epsilon": "Do not add an epsilon or clip the sizes. That changes a tiny channel's factor.",
+                "epsilon": "Do not add an epsilon or clip anything. A factor may be far below 1. "
+                "The numbers below are extreme on purpose, so that even a tiny epsilon shows.",
                 "not divided": "The columns are still enlarged. Divide by the factors after rounding.",
                 "upside down": "You shrink the columns with large inputs. Multiply first, and divide last.",
                 "rounded twice": "You round again after dividing. Call `quantise` only once.",
@@ -181,6 +182,7 @@ def _step_slipped(
     errors = weights[:, column] - rounded
     wrong_errors = {
         "sign": -errors,
+        "own error": weights[:, column] - np.round(weights[:, column]),
         "no error": 0 * errors,
         "absolute": np.abs(errors),
         "first error": np.full_like(errors, errors[0]),
@@ -223,6 +225,7 @@ def gptq_step(weights, column, rounded, coefficients):
             "sign": "The sign is reversed, which doubles the damage. The error is the old weight minus the "
             "rounded one, and it is added.",
             "no error": "The later columns did not move. Compute the errors before you overwrite the column.",
+            "own error": "You find the error with `np.round`. Use `rounded`, which may have other levels.",
             "absolute": "Keep each error's sign: a weight that was rounded up needs the opposite correction.",
             "first error": "You use the first row's error for every row. Each row has its own.",
             "one error": "You use one error for all the rows. Each row has its own error.",

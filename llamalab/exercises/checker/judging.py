@@ -142,7 +142,8 @@ def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome, none_can_be_r
     arguments = ", ".join(map(_shown, theirs.arguments))
     given = f"Given `{arguments}`, your function"
     if _is_objection(theirs.error):
-        return f"Your function was refused: {theirs.error}. It was given `{arguments}`."
+        outline = ", ".join(map(_outlined, theirs.arguments))
+        return f"Your function was refused: {theirs.error}. It was given `{outline}`."
     if theirs.error is not None:
         return f"{given} raised `{type(theirs.error).__name__}: {theirs.error}`."
     if changed := theirs.changed - right.changed:
@@ -161,26 +162,37 @@ def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome, none_can_be_r
     gave, wanted = _shown(theirs.value), _shown(right.value)
     if isinstance(theirs.value, Description):
         return f"{given} gave {theirs.value}. The right result is `{wanted}`."
-    where = _first_difference(exercise, theirs.value, right.value) if "..." in gave + wanted else ""
+    may_be_hidden = gave == wanted or "..." in gave + wanted or "…" in gave + wanted
+    where = _first_difference(exercise, theirs.value, right.value) if may_be_hidden else ""
     return f"{given} {exercise.observed} `{gave}`. It should be `{wanted}`.{where}"
 
 
 def _first_difference(exercise: Exercise, theirs: Any, right: Any) -> str:
-    """Where two long results part, since the `...` that shortens them may hide it."""
+    """Where two results part, since shortening or rounding them for display may hide it."""
     place = ""
-    while _is_sequence(theirs) and _is_sequence(right):
+    while _have_the_same_keys(theirs, right) or (_is_sequence(theirs) and _is_sequence(right)):
         if len(theirs) != len(right):
             return f" `result{place}` has {len(theirs)} items, and should have {len(right)}."
-        pairs = enumerate(zip(theirs, right, strict=True))
-        index = next((i for i, (a, b) in pairs if not same(a, b, exercise.rtol, exercise.atol)), None)
-        if index is None:
+        keys = right if isinstance(right, dict) else range(len(right))
+        differing = [key for key in keys if not same(theirs[key], right[key], exercise.rtol, exercise.atol)]
+        if not differing:
             return ""
-        place, theirs, right = f"{place}[{index}]", theirs[index], right[index]
+        place, theirs, right = f"{place}[{differing[0]!r}]", theirs[differing[0]], right[differing[0]]
     return place and f" They first differ at `{place}`: `{_shown(theirs)}` should be `{_shown(right)}`."
+
+
+def _have_the_same_keys(one: Any, other: Any) -> bool:
+    return isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys()
 
 
 def _is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _outlined(value: Any) -> str:
+    """A refusal is about what the function did, so a large array's numbers would only distract."""
+    is_large = isinstance(value, np.ndarray) and value.size > 12
+    return f"<an array of the shape {value.shape}>" if is_large else _shown(value)
 
 
 def _shown(value: Any) -> str:
