@@ -10,7 +10,7 @@ from llamalab.sources.conversion import convert
 from llamalab.sources.loading import load, load_tokenizer
 from llamalab.sources.rope_reader import read_rope
 
-__version__ = "0.3.3"
+__version__ = "0.3.4"
 __all__ = [
     "LlamalabError", "LlamalabWarning", "convert", "load", "load_tokenizer", "open_gguf", "read_rope", "rope",
 ]  # fmt: skip

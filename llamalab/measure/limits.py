@@ -25,9 +25,7 @@ class Roofline:
 def roofline(model: Model) -> Roofline:
     """Measure both roofs, and passes of 1, 2, 4, ... 256 tokens. Only the matrices' work is counted."""
     require_cpu(model)
-    limit = bandwidth()  # first, because a browser cannot measure it, and would take minutes over the product
-    square = np.ones((2048, 2048), np.float32)
-    flops = 2 * len(square) ** 3 / shortest(lambda: square @ square, 4)
+    limit = bandwidth()  # first, because a browser cannot measure it, and would take minutes over the rest
     weights = dict(by_name(model.weights))
     if "output.weight" in weights:  # the embedding table is then only looked up
         del weights["token_embd.weight"]
@@ -41,6 +39,9 @@ def roofline(model: Model) -> Roofline:
     for tokens in (2**power for power in range(9) if 2**power <= model.config.context):
         work = 2 * size * tokens
         passes[tokens] = work / nbytes, work / shortest(partial(run, tokens), 3 if tokens > 16 else 6)
+    # Last, because BLAS's threads keep spinning for a while, which would slow the first passes.
+    square = np.ones((2048, 2048), np.float32)
+    flops = 2 * len(square) ** 3 / shortest(lambda: square @ square, 4)
     name = f"{model.config.name}, {model.weights.type}, on {model.backend}"
     return Roofline(name=name, bandwidth=limit, flops=flops, passes=passes)
 

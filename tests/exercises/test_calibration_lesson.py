@@ -49,7 +49,7 @@ def test_a_step_leaves_the_least_output_error_that_the_later_columns_allow(lesso
         rounded, later = np.round(weights[:, column]), slice(column + 1, None)
         wanted_output = inputs[:, column:] @ weights[:, column:].T - np.outer(inputs[:, column], rounded)
         best = np.linalg.lstsq(inputs[:, later], wanted_output, rcond=None)[0].T
-        stepped = gptq_step(weights, column, rounded, table[column, later])
+        stepped = gptq_step(weights, column, rounded, table[column])
         np.testing.assert_allclose(stepped, np.column_stack([weights[:, :column], rounded, best]), atol=1e-6)
 
 

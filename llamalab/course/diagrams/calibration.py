@@ -98,8 +98,8 @@ def fp4(sketch: Sketch) -> None:
         sketch.note(x, 5.5 if level % 1 else 8.6, f"{level:g}".replace("-", "−"))
 
     blocks = [
-        (12, "MXFP4", "a power of 2", 32, "An 8-bit scale and 32 codes: 4.25 bits for each weight"),
-        (19, "NVFP4", "an FP8", 16, "An 8-bit scale and 16 codes: 4.5 bits for each weight"),
+        (12, "MXFP4", "a power of 2", 32, "32 weights share an 8-bit scale, which makes 4.25 bits for each"),
+        (19, "NVFP4", "an FP8", 16, "16 weights share an 8-bit scale, which makes 4.5 bits for each"),
     ]
     for y, name, scale, count, note in blocks:
         sketch.label(0, y + 1.6, name, ha="left", weight="bold")

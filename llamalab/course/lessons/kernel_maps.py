@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from llamalab._integers import ceil_div
 from llamalab.course.exercise import Exercise, Function
 from llamalab.course.kernel_checks import result
 from llamalab.kernel_runner.effort import Effort
@@ -15,6 +16,12 @@ if TYPE_CHECKING:  # the process that runs a kernel supplies it
 NO_GUARD = "The last block has more threads than there is work. Add an `if`, so that those do nothing."
 NO_GRID = "Two threads wrote to one place. `cuda.threadIdx.x` repeats in each block: use `cuda.grid(1)`."
 ONE_THREAD = "One thread loops over work that should be divided among many threads. "
+
+
+def grid_for(threads: int) -> tuple[int, int]:
+    """(blocks, threads in each). Small cases match the diagrams, and others catch a kernel that assumes 4."""
+    size = 4 if threads <= 8 else 6
+    return ceil_div(threads, size), size
 
 
 def times_ten(x: np.ndarray, out: np.ndarray) -> None:
@@ -46,8 +53,8 @@ def times_ten(x, out):
     raise NotImplementedError
 ''',
     hints=["`i = cuda.grid(1)` is this thread's number.", "If `i < len(x)`, set `out[i]`. There is no loop."],
-    cases=[(np.arange(1, count + 1, dtype=np.float32),) for count in (4, 3, 6)],
-    observe=lambda kernel, x: result(kernel, -(-len(x) // 4), 4, [x], x.shape, Effort(numbers=1)),
+    cases=[(np.arange(1, count + 1, dtype=np.float32),) for count in (4, 3, 6, 11)],
+    observe=lambda kernel, x: result(kernel, *grid_for(len(x)), [x], x.shape, Effort(numbers=1)),
     observed="filled `out` with",
     mistakes={
         _wrong_ten(guard=False): NO_GUARD,
@@ -113,7 +120,7 @@ def add_bias(x, bias, out):
         "Each token takes `width` threads, so `token = i // width`, and `column = i % width`.",
     ],
     cases=_bias_cases,
-    observe=lambda kernel, x, bias: result(kernel, -(-x.size // 4), 4, [x, bias], x.shape, Effort(numbers=1)),
+    observe=lambda kernel, x, bias: result(kernel, *grid_for(x.size), [x, bias], x.shape, Effort(numbers=1)),
     observed="filled `out` with",
     mistakes={
         _wrong_bias(guard=False): NO_GUARD,
@@ -170,7 +177,7 @@ def _wrong_rope(
 
 
 def _rope_cases() -> Iterator[tuple[np.ndarray, ...]]:
-    """In blocks of 4 threads: one block, one that is not full, and several."""
+    """One block, one that is not full, and several."""
     random = np.random.default_rng(12)
     quarter_turns = np.array([[[0, 1], [-1, 0]], [[1, 0], [0, -1]]], np.float32)
     yield np.arange(1, 9, dtype=np.float32).reshape(2, 1, 4), *quarter_turns
@@ -200,7 +207,7 @@ def rope_kernel(x, cos, sin, out):
     ],
     cases=_rope_cases,
     observe=lambda kernel, x, cos, sin: result(
-        kernel, -(-x.size // 8), 4, [x, cos, sin], x.shape, Effort(numbers=4)
+        kernel, *grid_for(x.size // 2), [x, cos, sin], x.shape, Effort(numbers=4)
     ),
     observed="filled `out` with",
     mistakes={

@@ -78,7 +78,11 @@ def tree_sum(x, out):
         "to `shared[thread]`.",
         "End each round with a barrier, outside the `if`. At the end, thread 0 alone writes `out[0]`.",
     ],
-    cases=[(np.arange(1, 65, dtype=np.float32),), (np.arange(64, dtype=np.float32) ** 2 % 11 / 4 - 3,)],
+    cases=[
+        (np.arange(1, 65, dtype=np.float32),),
+        (np.arange(64, dtype=np.float32) ** 2 % 11 / 4 - 3,),
+        (np.full(64, 2049, np.float32),),  # F16 would round it
+    ],
     observe=lambda kernel, x: result(kernel, 1, 64, [x], 1, Effort(numbers=8, shared=16, turns=16)),
     observed="filled `out` with",
     mistakes={

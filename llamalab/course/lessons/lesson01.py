@@ -23,6 +23,7 @@ def _softmax_cases() -> Iterator[tuple[np.ndarray]]:
     for large in ([1000, 999, 0], [[900, 901], [-1, 1]], [[-1001, -1000], [0, 20_000]]):
         yield (np.array(large, np.float64),)
     yield (np.array([[[0, -np.inf], [1, 2]], [[3, -np.inf], [0, -2]]], np.float32),)  # as attention has them
+    yield (np.array([[[2, 1, 0]], [[0, 0, 5]]], np.float32),)  # in decode, one axis has the length 1
     yield (np.array([2, 1, 0]),)  # integers, as the statement writes them
 
 
@@ -132,7 +133,7 @@ class _FarSightedToy(ToyModel):
 
 
 def _greedy_cases() -> Iterator[tuple[ToyModel, list[int], int]]:
-    for ids, max_tokens in [([1, 2], 4), ([3, 3], 6), ([3, 7], 3), ([6, 3], 3), ([5, 1], 1), ([1, 2], 0)]:
+    for ids, max_tokens in [([3, 3], 6), ([1, 2], 4), ([3, 7], 3), ([6, 3], 3), ([5, 1], 1), ([1, 2], 0)]:
         yield ToyModel(), ids, max_tokens
     yield _FarSightedToy(), [5, 1, 3], 12  # 8, 3, 8, 3 and so on, with no stop token
     yield _FarSightedToy(), [1, 1], 8  # on through 2 and 4, as far as 7

@@ -3,10 +3,11 @@
 import math
 import struct
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from llamalab.course.exercise import Exercise
+from llamalab.course.exercise import Description, Exercise, Function
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -19,7 +20,14 @@ def read_header(data: bytes) -> tuple[int, int, int]:
 
 
 def _header_cases() -> Iterator[tuple[bytes]]:
-    for numbers in ((3, 2, 5), (3, 291, 35), (2, 0, 70_000), (3, 2**32 + 7, 2**40 + 1), (3, 2**56, 2**57)):
+    for numbers in (
+        (3, 2, 5),
+        (3, 291, 35),
+        (2, 0, 70_000),
+        (3, 2**32 + 7, 2**40 + 1),
+        (3, 2**56, 2**57),
+        (2**24 + 3, 1, 1),
+    ):
         yield (b"GGUF" + struct.pack("<IQQ", *numbers) + b"\x14",)  # a file goes on after its header
 
 
@@ -106,6 +114,13 @@ def aligned(offset: int, alignment: int) -> int:
     return offset + padding
 
 
+def _as_an_offset(function: Function, offset: int, alignment: int) -> Any:
+    result = function(offset, alignment)
+    if isinstance(result, float) and result >= offset and result % alignment == 0:
+        return Description(f"the float `{result}`, which cannot be used as an index")
+    return result
+
+
 def _alignment_cases() -> Iterator[tuple[int, int]]:
     yield from [(100, 32), (96, 32), (0, 32), (127, 32), (129, 64), (10, 8), (5_000_000_001, 32)]
     yield from [(100, 24), (50, 24)]  # not a power of two
@@ -123,6 +138,7 @@ def aligned(offset, alignment):
         "Add `alignment - 1`, then round down with `// alignment * alignment`.",
     ],
     cases=_alignment_cases,
+    observe=_as_an_offset,
     mistakes={
         lambda offset, step: offset // step * step: "You rounded down, back into the tensor table. Round up.",
         lambda offset, step: offset + step - offset % step: (

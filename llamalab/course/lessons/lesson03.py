@@ -134,6 +134,7 @@ def _character_cases() -> Iterator[tuple[list[bytes]]]:
     yield ([b" \xf0\x9f", b"\xa6", b"\x99\xf0", b"\x9f\xa6\x99"],)
     yield ([b"ok", b"\xf0\x9f"],)
     yield ([b"\xdf", b"\x80\xe0\xa4", b"\xb9\xef\xbc", b"\x81"],)  # first bytes at the table's edges
+    yield ([b"\xf3\xa0\x81", b"\xa7"],)  # a character of four bytes need not begin with 0xF0
     yield ([b"a\x7f", b"b"],)  # the last character of one byte
     yield ([b"a\xef\xbf\xbd", b"b"],)  # the text itself has a U+FFFD
 

@@ -28,6 +28,7 @@ def _top_p_cases() -> Iterator[tuple[np.ndarray, float]]:
     yield np.full(4, 0.25), 0.5  # a tie at the cut
     yield np.random.default_rng(0).dirichlet(np.ones(50)), 0.9
     yield np.random.default_rng(0).dirichlet(np.ones(500)), 0.9  # hundreds survive
+    yield np.random.default_rng(0).dirichlet(np.ones(5000)), 0.9  # and sometimes thousands
     yield np.array([0.2, 0.7, 0.1]), 1.0  # 0.7 + 0.2 + 0.1 rounds to just under 1
 
 
@@ -165,6 +166,9 @@ def _stop_at_cases() -> Iterator[tuple[list[str], str]]:
     yield ["The", " end", "\n"], "\nQ:"
     yield ["x", "a", "a", "a", "b", "y"], "aab"
     yield ["It is", " Lima. It", " is"], "."  # in the middle of a piece
+    yield ["Note:", " hi"], "\nQ:"  # the colon is in `stop`, but cannot begin it
+    yield ["Lima.\n\nQ:"], "\nQ:"  # white space before `stop` is part of the text
+    yield ["a\nq: b"], "\nQ:"
     yield ["Well", " no... but"], "."  # more than once in a piece
     yield ["Hi", "", "\nUser", ":", " Bye"], "\nUser:"  # an empty piece, and a long wait
 

@@ -18,6 +18,7 @@ def _norm_cases() -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
         ([[1, -7], [30, 40]], [2, 3], 1e-5),
         ([[0.001, -0.002, 0.003], [0, 0, 0]], [1, 2, 3], 1e-5),  # small enough for eps to matter
         ([[1, 2, 3]], [1, 1, 1], 0.5),
+        ([1, 7], [1, 10], 0.0),
     ]:
         yield np.array(x, np.float32), np.array(weight, np.float32), eps
     random = np.random.default_rng(5)
@@ -89,6 +90,7 @@ def _gate_cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
     random = np.random.default_rng(5)
     yield 3 * random.standard_normal((3, 5), np.float32), random.standard_normal((3, 5), np.float32)
     yield np.array([[-200, 200]], np.float32), np.array([[3, -3]], np.float32)  # exp(200) is no float32
+    yield np.array([[-30_000, 30_000]], np.float32), np.ones((1, 2), np.float32)  # too large to clip
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:

@@ -115,7 +115,7 @@ def _tensor_cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         (64, 5e5, 32, 8192),
         (96, 1e4, 6, 2048),
         (64, 1e4, 4, 16384),  # blended far from the middle of the head
-        (64, 1e4, 2.5, 4096),  # the factor need not be whole
+        (64, 1e4, 2.25, 4096),  # the factor need not be whole
     ]:
         divisors = rope.Llama3(factor, 1, 4, original).divisors(size, theta)
         yield divisors.astype(np.float32), rope.frequencies(size, theta)

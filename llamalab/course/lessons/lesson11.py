@@ -72,6 +72,10 @@ class NotCompiled(LlamalabError):
     pass
 
 
+class NotCleared(LlamalabError):
+    pass
+
+
 class WrongType(LlamalabError):
     pass
 
@@ -94,9 +98,13 @@ def _run_and_compile(function: Function, *arguments: np.ndarray) -> Any:
     """Python goes first, since compiled code checks no index, and a wrong one could end the process."""
     if hasattr(function, "py_func"):
         raise NotCompiled("Leave off the decorator. The lesson compiles your function in two ways")
+    # NumPy gives this array's memory to the next `np.empty` of its size, so a sum that starts from it shows.
+    np.full(len(arguments[0]), np.nan, np.float32)
     result = function(*arguments)
     if result is not None and (kind := np.asarray(result).dtype) != np.float32:
         raise WrongType(f"The result is {kind}, and should be float32")
+    if result is not None and np.isnan(result).any():
+        raise NotCleared("It adds to the leftover numbers in `np.empty`. Start from `np.zeros`")
     if function is q8_matvec or isinstance(function, partial):  # the course's own
         return result
     from numba.core.errors import NumbaError
@@ -132,7 +140,7 @@ def q8_matvec(scales, numbers, x):
     raise NotImplementedError
 ''',
     hints=[
-        "Make `out = np.empty(rows, np.float32)`. Then three loops: over rows, blocks, and the 32 numbers.",
+        "Make `out = np.zeros(rows, np.float32)`. Then three loops: over rows, blocks, and the 32 numbers.",
         "`numbers[row, block, i]` goes with `x[block, i]`.",
         "Add up a block's 32 products, multiply that by `scales[row, block]`, and add it to the row's total.",
     ],
@@ -141,7 +149,7 @@ def q8_matvec(scales, numbers, x):
     mistakes={
         partial(_wrong_matvec, mistake=mistake): hint
         for mistake, hint in {
-            "float64": "NumPy's arrays are float64 unless you ask. Make yours `np.empty(rows, np.float32)`.",
+            "float64": "NumPy's arrays are float64 unless you ask. Make yours `np.zeros(rows, np.float32)`.",
             "no scale": "You left out the scales. A weight is its block's scale times its number.",
             "first scale": "Each block has a scale of its own: `scales[row, block]`.",
             "start of x": "Every block met the first 32 values of x. It needs `x[block, i]`.",

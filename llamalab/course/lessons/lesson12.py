@@ -14,6 +14,7 @@ from llamalab.course.lessons.kernel_maps import (
     ONE_THREAD,
     ROPE_KERNEL,
     TIMES_TEN,
+    grid_for,
 )
 from llamalab.course.lessons.kernel_sums import JUNK, RACE, SKIPPED_BARRIER, SUM_SQUARES, TREE_SUM
 from llamalab.kernel_runner.effort import Effort
@@ -73,9 +74,9 @@ def row_matvec(weight, x, out):
         "Start with `row = cuda.grid(1)` and a guard. The thread then needs one loop, over that row.",
         "Add up `weight[row, i] * x[i]` in a variable, and write `out[row]` once, at the end.",
     ],
-    cases=lambda: _matvec_cases((4, 2), (6, 5)),
+    cases=lambda: _matvec_cases((4, 2), (6, 5), (9, 2)),
     observe=lambda kernel, weight, x: result(
-        kernel, -(-len(weight) // 4), 4, [weight, x], len(weight), Effort(numbers=len(x))
+        kernel, *grid_for(len(weight)), [weight, x], len(weight), Effort(numbers=len(x))
     ),
     observed="filled `out` with",
     mistakes={

@@ -48,6 +48,7 @@ def _trace_cases() -> Iterator[tuple[Arrays, Arrays, float]]:
     yield arrays(q=[[3, 4]]), arrays(q=[[4, 3]]), 0.1
     yield arrays(q=[[1, 1, 1, 1]]), arrays(q=[[1, 1, 1, 1.15]]), 0.1
     yield arrays(q=ones), arrays(q=[[1], [9], [np.nan]]), 0.1
+    yield arrays(q=[[0, 1]]), arrays(q=[[np.nan, 1]]), 0.1  # a NaN does not count as 0
 
 
 def _search(slip: str, healthy: Arrays, suspect: Arrays, tolerance: float) -> tuple[str, int] | None:
