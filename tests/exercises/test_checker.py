@@ -116,4 +116,23 @@ def test_a_difference_that_printing_would_round_away_is_located():
 
 def test_a_refusal_gives_the_shapes_of_large_arguments():
     verdict = exercises.check("tiled_attention", lambda q, k, v, tile: lesson16.tiled_attention(q, k, v, 512))
-    assert "It was given `<an array of the shape (2048, 2)>, " in verdict.message
+    assert "It was given `q=<an array of the shape (2048, 2)>, " in verdict.message
+
+
+def test_a_failure_names_the_arguments():
+    verdict = exercises.check("aligned", lambda offset, alignment: 1)
+    assert verdict.message == "Given `offset=100, alignment=32`, your function gave `1`. It should be `128`."
+    assert "Given `running_max=1.0, " in exercises.check("online_softmax", lambda *_: (0, 0)).message
+
+
+def test_a_block_is_shown_in_hexadecimal():
+    assert "7e b5 00" in exercises.check("decode_mxfp4", lambda block: np.zeros(32)).message
+
+
+def test_a_wrong_helper_is_named_until_it_is_mended():
+    cell = {"softmax": lambda x: x}
+    exec("def route(scores, k): return softmax(scores)", cell)
+    assert not exercises.check("softmax", cell["softmax"])
+    assert exercises.check("route", cell["route"]).message.startswith("It calls your `softmax`")
+    cell["softmax"] = lesson01.softmax
+    assert exercises.check("route", cell["route"]).message.startswith("Every expert has a share")

@@ -18,8 +18,14 @@ def panels(page, count):
 def stored_outputs(lab, page):
     """The outputs in the notebook's file, as one text for each cell."""
     path = page.evaluate(f"{NOTEBOOK}.path")
-    cells = page.request.get(f"{lab.url}api/contents/{path}?token={lab.token}").json()["content"]["cells"]
-    return [str(cell["outputs"]) for cell in cells]
+    reply = {}
+
+    def can_read():  # the server gives an error if a save has only half written the file
+        reply.update(page.request.get(f"{lab.url}api/contents/{path}?token={lab.token}").json())
+        return "content" in reply
+
+    assert soon(can_read), reply
+    return [str(cell["outputs"]) for cell in reply["content"]["cells"]]
 
 
 def save(lab, page):

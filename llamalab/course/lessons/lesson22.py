@@ -263,8 +263,15 @@ def _block_cases() -> Iterator[tuple[bytes]]:
     yield (bytes([126] + [0] * 15 + [0xB5]),)  # the codes may begin with zeros
 
 
+class _InHexadecimal(bytes):
+    """So that a failed check shows a block as the lesson writes it."""
+
+    def __repr__(self) -> str:
+        return f"bytes.fromhex({self.hex(' ')!r})"
+
+
 def _own_decoding(function: Function, block: bytes) -> object:
-    weights = function(block)
+    weights = function(bytes(block))
     refuse_borrowed(function, "dequantize")
     return weights
 
@@ -320,7 +327,7 @@ def decode_mxfp4(block):
         "The sign is `code >> 3`, the exponent is `(code >> 1) & 3`, and the mantissa is `code & 1`.",
         "`np.where(exponent == 0, ...)` picks the formula. Then multiply by `2.0 ** (block[0] - 127)`.",
     ],
-    cases=_block_cases,
+    cases=lambda: [(_InHexadecimal(block),) for (block,) in _block_cases()],
     observe=_own_decoding,
     atol=0,
     mistakes={

@@ -27,6 +27,7 @@ def _slipped_softmax(slip: str, best: float, total: float, scores: np.ndarray) -
 def _softmax_cases() -> Iterator[tuple[float, float, np.ndarray]]:
     yield 1.0, 1.368, np.array([3.0, 2.0])
     yield 3.0, 1.5, np.array([0.0, 2.0, -1.0])
+    yield 3.0, 1.0, np.array([0.0, 2.0])  # the sum after a single score
     yield -np.inf, 0.0, np.array([-4.0, -2.0])
     yield 1000.0, 2.0, np.array([1001.0, -np.inf, 998.0])
     yield 1000.0, 2.0, np.array([999.0, 998.0])

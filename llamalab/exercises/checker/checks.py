@@ -1,5 +1,6 @@
 """What a learner calls: check an answer, ask for a hint, see the solution."""
 
+import dis
 import inspect
 import re
 from collections import Counter
@@ -14,6 +15,7 @@ from llamalab.exercises.checker.notes import LOOKS, Note, Source, Verdict
 STAND_IN = re.compile(r"Using the course's \w+ until yours passes\.\n")
 
 _results: dict[str, Status] = {}
+_wrong_answers: dict[str, Function] = {}  # the exercises whose last check failed
 _hints_given: Counter[str] = Counter()
 
 
@@ -21,7 +23,22 @@ def check(name: str, answer: Function) -> Verdict:
     """Try your function, and say what is wrong with it. A wrong answer raises nothing."""
     exercise = find(name)
     require_function(name, answer)
-    return give_verdict(name, *judge(exercise, answer))
+    status, message = judge(exercise, answer)
+    _wrong_answers.pop(name, None)
+    if status == "failed":
+        if helper := _wrong_helper(answer):
+            message = f"It calls your `{helper}`, which is not right yet. Mend that one first.\n{message}"
+        _wrong_answers[name] = answer
+    return give_verdict(name, status, message)
+
+
+def _wrong_helper(answer: Function) -> str | None:
+    """The name of an exercise whose wrong answer this one calls."""
+    if not inspect.isfunction(answer):
+        return None
+    names = [step.argval for step in dis.get_instructions(answer) if step.opname == "LOAD_GLOBAL"]
+    used = [answer.__globals__.get(name) for name in names]
+    return next((name for name, wrong in _wrong_answers.items() if any(wrong is f for f in used)), None)
 
 
 def require_function(name: str, answer: Function) -> None:

@@ -5,8 +5,10 @@ mistake: an answer that behaves like one of them has very likely made it, and ge
 """
 
 import copy
+import re
 import traceback
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
@@ -139,15 +141,16 @@ def _works_in_place(outcome: Outcome) -> bool:
 
 
 def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome, none_can_be_right: bool) -> str:
-    arguments = ", ".join(map(_shown, theirs.arguments))
-    given = f"Given `{arguments}`, your function"
+    names = _argument_names(exercise, len(theirs.arguments))
+    given = f"Given `{_listed(names, map(_shown, theirs.arguments))}`, your function"
     if _is_objection(theirs.error):
-        outline = ", ".join(map(_outlined, theirs.arguments))
+        outline = _listed(names, map(_outlined, theirs.arguments))
         return f"Your function was refused: {theirs.error}. It was given `{outline}`."
     if theirs.error is not None:
         return f"{given} raised `{type(theirs.error).__name__}: {theirs.error}`."
     if changed := theirs.changed - right.changed:
         which = f" number {min(changed) + 1}" if len(theirs.arguments) > 1 else ""
+        which = f" `{names[min(changed)]}`" if names else which
         advice = "Work on a copy. Operators such as `+=` and `*=` change an array in place."
         if isinstance(theirs.arguments[min(changed)], list):
             advice += " Methods such as `sort` and `pop` change a list in place."
@@ -165,6 +168,18 @@ def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome, none_can_be_r
     may_be_hidden = gave == wanted or "..." in gave + wanted or "…" in gave + wanted
     where = _first_difference(exercise, theirs.value, right.value) if may_be_hidden else ""
     return f"{given} {exercise.observed} `{gave}`. It should be `{wanted}`.{where}"
+
+
+def _argument_names(exercise: Exercise, count: int) -> list[str]:
+    """The names of a case's arguments, or none if it has only one, or if they are not the function's own."""
+    header = re.search(rf"def {exercise.name}\(([\w, ]+)\)", exercise.starter)  # as the learner sees it
+    names = re.findall(r"\w+", header[1]) if header and count > 1 else []
+    names = names[:-1] if len(names) == count + 1 and names[-1] == "my" else names  # the check supplies `my`
+    return names if len(names) == count else []
+
+
+def _listed(names: list[str], values: Iterable[str]) -> str:
+    return ", ".join(map("{}={}".format, names, values) if names else values)
 
 
 def _first_difference(exercise: Exercise, theirs: Any, right: Any) -> str:

@@ -15,7 +15,7 @@ export function draw(figure) {
   figure.text(0, 0, "query", { "text-anchor": "middle", transform: `translate(8 ${map.y + side / 2}) rotate(-90)` });
   figure.cells(map, (query, key) => (inTile(query, key) && Number.isFinite(scores[query][key]) ? (scores[query][key] - low) / (high - low || 1) : NaN));
   steps.forEach(({ row, column }, index) => {
-    const look = index === at ? { fill: "none", stroke: "var(--red)", "stroke-width": 2, class: "tile" } : { fill: index < at ? "var(--faint)" : "none", stroke: "var(--faint)" };
+    const look = index === at ? { fill: "none", stroke: "var(--red)", "stroke-width": 2, class: "tile" } : { fill: index < at ? "var(--green)" : "none", "fill-opacity": 0.2, stroke: "var(--faint)" };
     figure.rect(map.x + column * cell, map.y + row * cell, Math.min(tile, count - column) * cell, Math.min(tile, count - row) * cell, look);
   });
   figure.spot({
