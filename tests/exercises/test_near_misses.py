@@ -1,4 +1,4 @@
-"""Slips in the first lessons' exercises that give the right result on most inputs, and must still fail."""
+"""Slips that give the right result on most inputs, and must still fail."""
 
 import pytest
 
@@ -22,6 +22,7 @@ BLOCKS_OF_FOUR = "cuda.blockIdx.x * 4 + cuda.threadIdx.x"
         ("rope_kernel", "cuda.grid(1)", BLOCKS_OF_FOUR),
         ("row_matvec", "cuda.grid(1)", BLOCKS_OF_FOUR),
         ("tree_sum", "np.float32", "np.float16"),
+        ("allowed_tokens", "state == len(machine) - 1", "state == len(machine) - 1 or not machine[state]"),
         ("first_divergence", "suspect[name]", "np.nan_to_num(suspect[name])"),
     ],
 )
