@@ -43,5 +43,5 @@ export function draw(figure) {
   figure.path(route.map(([right, above]) => [x(right), y(above)]), { "stroke-dasharray": "3 3", "stroke-width": 1.5 });
   figure.svg("circle", { cx: x(first), cy: y(second), r: 4, fill: "currentColor" });
   figure.caption += ` The dashed line is GPTQ's route: it rounds weight 1 to ${number(across)}, `
-    + `moves weight 2 to ${number(moved[pair], 2)}, and rounds that to ${number(up)}.`;
+    + `moves weight 2 to ${number(moved[pair], Math.abs(moved[pair]) < 1 ? 2 : 3)}, and rounds that to ${number(up)}.`;
 }
