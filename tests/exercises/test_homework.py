@@ -150,7 +150,9 @@ print(exercises.check("walk", lambda toy, f, x: [f(toy.next(x)), f(toy.next(toy.
 print(exercises.check("walk", lambda toy, f, x: [toy(1)]).message)
 """
     result = python("-c", code, cwd="handout", env={"PYTHONPATH": str(ROOT)})
-    assert result.stdout.startswith("passed\nA toy has a method.\nGiven `Toy(step=Fraction(1, 2))"), result
+    assert result.stdout.startswith("passed\nA toy has a method.\nGiven `toy=Toy(step=Fraction(1, 2))"), (
+        result
+    )
 
 
 def test_an_answer_cannot_spoil_the_cases_for_the_next():

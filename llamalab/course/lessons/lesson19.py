@@ -48,7 +48,7 @@ def _allowed_cases() -> Iterator[tuple[list[dict[str, int]], int, list[str], int
     yield [{"A": 1}, {"b": 1}], 0, ["A", "a", "Ab", "AB", "<end>"], 4  # upper and lower case differ
     yield [{"<": 1}, {"b": 1, ">": 2}, {}], 0, ["<", "<b>", "<end>"], 2  # only EOS is special
     yield [{"a": 1}, {"a": 2}, {"a": 2}], 1, ["a", "b", "<end>"], 2  # the same arrows as the last state
-    yield [{"a": 1, "b": 2}, {}, {}], 1, ["a", "<end>"], 1  # a dead end is not the last state
+    yield [{"a": 1}, {"b": 2}, {"c": 3, "d": 4}, {}, {}], 3, ["a", "<end>"], 1  # a dead end, but not the last
     yield number, 1, ["4", "]", "4", "<end>"], 3  # two tokens have the same text
     yield number, 1, ["4", "]", "4"], 2  # an earlier token has the text of EOS
 
