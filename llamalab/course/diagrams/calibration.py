@@ -73,7 +73,8 @@ def gptq_coefficients(sketch: Sketch) -> None:
     names = [f"{name}'s weight" for name in "ABC"]
     colors = ["orange", "blue", "blue"]
     for y, name, weights in [(2, "before", before), (12, "after", before + changes)]:
-        text, columns = [f"{weight:g}" for weight in weights], names if name == "before" else []
+        text = [f"{weight:g}" for weight in weights]
+        columns = names if name == "before" else []
         row = sketch.cells(6, y, (1, 3), cell=(15, 2.6), color=colors, text=text, columns=columns)
         sketch.label(5.2, y + 1.3, name, ha="right", weight="bold")
     notes = ["rounded:\nthe error is 0.1", *(f"add\n0.1 × {coefficient:g}" for coefficient in coefficients)]

@@ -98,7 +98,8 @@ def _run_and_compile(function: Function, *arguments: np.ndarray) -> Any:
     """Python goes first, since compiled code checks no index, and a wrong one could end the process."""
     if hasattr(function, "py_func"):
         raise NotCompiled("Leave off the decorator. The lesson compiles your function in two ways")
-    # NumPy gives this array's memory to the next `np.empty` of its size, so a sum that starts from it shows.
+    # This array is freed at once, and NumPy reuses its memory for the next `np.empty` of the same size.
+    # So an answer that adds to such an array, without clearing it, returns NaN.
     np.full(len(arguments[0]), np.nan, np.float32)
     result = function(*arguments)
     if result is not None and (kind := np.asarray(result).dtype) != np.float32:

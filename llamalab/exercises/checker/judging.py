@@ -171,10 +171,13 @@ def _evidence(exercise: Exercise, theirs: Outcome, right: Outcome, none_can_be_r
 
 
 def _argument_names(exercise: Exercise, count: int) -> list[str]:
-    """The names of a case's arguments, or none if it has only one, or if they are not the function's own."""
-    header = re.search(rf"def {exercise.name}\(([\w, ]+)\)", exercise.starter)  # as the learner sees it
-    names = re.findall(r"\w+", header[1]) if header and count > 1 else []
-    names = names[:-1] if len(names) == count + 1 and names[-1] == "my" else names  # the check supplies `my`
+    """The starter's names for a case's arguments, or an empty list if their numbers do not match."""
+    header = re.search(rf"def {exercise.name}\(([\w, ]+)\)", exercise.starter)
+    if header is None or count < 2:  # a single argument needs no name
+        return []
+    names = re.findall(r"\w+", header[1])
+    if names[count:] == ["my"]:  # the check supplies `my`, so it is not in the case
+        names.pop()
     return names if len(names) == count else []
 
 
@@ -189,10 +192,12 @@ def _first_difference(exercise: Exercise, theirs: Any, right: Any) -> str:
         if len(theirs) != len(right):
             return f" `result{place}` has {len(theirs)} items, and should have {len(right)}."
         keys = right if isinstance(right, dict) else range(len(right))
-        differing = [key for key in keys if not same(theirs[key], right[key], exercise.rtol, exercise.atol)]
-        if not differing:
+        for key in keys:
+            if not same(theirs[key], right[key], exercise.rtol, exercise.atol):
+                place, theirs, right = f"{place}[{key!r}]", theirs[key], right[key]
+                break
+        else:
             return ""
-        place, theirs, right = f"{place}[{differing[0]!r}]", theirs[differing[0]], right[differing[0]]
     return place and f" They first differ at `{place}`: `{_shown(theirs)}` should be `{_shown(right)}`."
 
 
